@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FOLDERS := app client executor gradients wire
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: serve test lint generate bench
+
+serve: .venv/.serve
+	$(BIN)/tapewire serve $(FLAGS)
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+# mypy and import-linter cannot follow the package mapping in pyproject.toml, so they read it through links.
+lint: .venv/.dev build/typing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPYPATH=build/typing $(BIN)/mypy --strict -p tapewire
+	cd build/typing && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+# Rewrites the files that come from the op table and the route table. A test fails while they are stale.
+generate: .venv/.dev
+	$(BIN)/python scripts/generate.py
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(FLAGS)
+
+build/typing:
+	mkdir -p $@/tapewire
+	for folder in $(FOLDERS); do ln -sfn ../../../$$folder $@/tapewire/$$folder; done
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.serve: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable '.[examples]'
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable '.[$*]'
+	touch $@

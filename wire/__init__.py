@@ -1,0 +1,1 @@
+"""What crosses the wire: commands, replies, errors and tensor codecs."""

@@ -1,0 +1,274 @@
+"""Every request body. Routes, batches, streams and function bodies all decode into these."""
+
+import re
+import typing
+from typing import Annotated, Any, TypeAlias
+
+from msgspec import Meta, Struct, field
+
+from tapewire.wire.dtypes import DTypeName
+from tapewire.wire.errors import InvalidArgumentError, TapewireError, shown
+
+ID_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
+is_id = re.compile(ID_PATTERN).fullmatch
+
+Operand = Annotated[
+    Any,
+    Meta(
+        description="A tensor's id, or a literal: a number, a boolean, nested lists, or a Literal object.",
+        extra_json_schema={"type": ["string", "number", "boolean", "array", "object"]},
+    ),
+]
+Values = Annotated[
+    Any,
+    Meta(
+        description='A number, a boolean or nested lists. Non-finite: "NaN", "Infinity", "-Infinity".',
+        extra_json_schema={"type": ["number", "boolean", "string", "array"]},
+    ),
+]
+Unconnected = typing.Literal["none", "zero"]
+
+
+def check_id(name: str, what: str = "id") -> str:
+    if not is_id(name):
+        raise InvalidArgumentError(f"{shown(name)} is not a valid {what}, which must match {ID_PATTERN}.")
+    return name
+
+
+class Body(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Literal(Body):
+    """A tensor's data: `value` (nested, or flat with `shape`), or little-endian bytes in `base64`."""
+
+    value: Values = None
+    base64: str | None = None
+    dtype: DTypeName | None = None
+    shape: list[int] | None = None
+    order: typing.Literal["C", "F"] = "C"
+
+
+class Tensor(Literal, tag_field="do", tag="tensor"):
+    """Stores a literal, or the tensor named by `from`, as a tensor or a variable."""
+
+    id: str | None = None
+    source: str | None = field(default=None, name="from")
+    variable: bool = False
+    trainable: bool = True
+    part: Annotated[int, Meta(ge=0, description="In a binary frame, the part with the data.")] | None = None
+
+
+class _Command(Body, tag_field="do"):
+    pass
+
+
+class Read(_Command, tag="read"):
+    """Waits for a tensor and answers its value."""
+
+    id: str
+
+
+class Release(_Command, tag="release"):
+    """Drops names, so that their memory can be reused."""
+
+    ids: list[str] = field(default_factory=list)
+    id: str | None = None
+
+
+class Op(_Command, tag="op"):
+    """Queues an op. Ids in `release` are dropped as it is queued, so it may overwrite their buffers."""
+
+    op: str
+    inputs: list[Operand] = field(default_factory=list)
+    attrs: dict[str, Any] | None = None
+    outputs: list[str] | None = None
+    release: list[str] | None = None
+    fetch: bool = False
+
+
+class Tape(_Command, tag="tape"):
+    """Starts a tape, which records ops on the tensors in `watch` and on trainable variables."""
+
+    id: str | None = None
+    watch: list[str] = field(default_factory=list)
+    persistent: bool = False
+
+
+class Watch(_Command, tag="watch"):
+    """Has a tape follow more tensors."""
+
+    tape: str
+    ids: list[str]
+
+
+class Pause(_Command, tag="pause"):
+    """Stops a tape recording."""
+
+    tape: str
+
+
+class Resume(_Command, tag="resume"):
+    """Has a paused tape record again."""
+
+    tape: str
+
+
+class DropTape(_Command, tag="drop_tape"):
+    """Deletes a tape and releases what it kept."""
+
+    tape: str
+
+
+class Derivative(_Command, kw_only=True):
+    tape: str
+    targets: list[str]
+    sources: list[str]
+    outputs: list[str] | None = None
+    unconnected: Unconnected = "none"
+    fetch: bool = False
+
+
+class Gradient(Derivative, tag="gradient"):
+    """The gradient of the targets' sum for each source, weighted by `output_gradients` if given."""
+
+    output_gradients: list[Operand] | None = None
+
+
+class Jvp(Derivative, tag="jvp"):
+    """Forward mode: how each target moves when the sources move along `tangents`."""
+
+    tangents: list[Operand]
+
+
+class Hvp(Derivative, tag="hvp"):
+    """The Hessian of one scalar target times `tangents`, for each source."""
+
+    tangents: list[Operand]
+
+
+class Jacobian(Derivative, tag="jacobian"):
+    """The Jacobian of one target for each source: the target's shape followed by the source's."""
+
+    mode: typing.Literal["auto", "forward", "reverse"] = "auto"
+
+
+class Hessian(Derivative, tag="hessian"):
+    """The Hessian of one scalar target, as a block for each pair of sources, row by row."""
+
+
+class Sync(_Command, tag="sync"):
+    """Waits for earlier work, reports its first failure, and clears them all."""
+
+
+class Cancel(_Command, tag="cancel"):
+    """Ends queued and looping work as CANCELLED."""
+
+
+class Lane(_Command, tag="lane"):
+    """Gives the rest of a batch failures, `sync` and `cancel` of its own, but the same ids and tapes."""
+
+    name: str
+
+
+class Malformed(Struct):
+    """Stands in a batch for a command that could not be read, so that the ones before it still run."""
+
+    error: TapewireError
+
+
+class Param(Body):
+    """A function's parameter. A null in `shape` is an axis of any size."""
+
+    name: str
+    dtype: DTypeName | None = None
+    shape: list[Annotated[int, Meta(ge=0)] | None] | None = None
+
+
+BodyCommand: TypeAlias = (
+    Op | Tensor | Release | Tape | Watch | Pause | Resume | DropTape | Gradient | Jvp | Hvp | Jacobian | Hessian
+)
+
+
+class Function(_Command, tag="function"):
+    """Defines a function by a formula (`expr`), or by commands (`body`) and the ids it `returns`."""
+
+    name: str
+    params: list[str | Param] = field(default_factory=list)
+    expr: str | None = None
+    body: list[BodyCommand] | None = None
+    returns: list[str] | None = None
+    gradient: str | None = None
+
+
+class DropFunction(_Command, tag="drop_function"):
+    """Deletes a function. Functions that call it, and tapes that recorded it, keep working."""
+
+    name: str
+
+
+class Point(Body, kw_only=True):
+    inputs: dict[str, Operand] = field(default_factory=dict)
+    wrt: list[str] = field(default_factory=list)
+
+
+class Evaluation(Point, kw_only=True):
+    hessian: bool = False
+    direction: Annotated[dict[str, Operand], Meta(description="Adds `jvp` and `hvp` along it.")] | None = None
+    output_gradient: Annotated[Operand, Meta(description="Weights the value before differentiating.")] = None
+    points: (
+        Annotated[list[dict[str, Operand]], Meta(description="Each adds to `inputs`; answers are stacked.")] | None
+    ) = None
+
+
+class Grad(Evaluation, tag_field="do", tag="grad"):
+    """Evaluates a function of one output, with its derivatives for the names in `wrt`."""
+
+    name: str
+
+
+class FormulaGrad(Evaluation):
+    """Evaluates a formula, with its derivatives for the names in `wrt`. `dtype` is for untyped inputs."""
+
+    expr: str
+    dtype: DTypeName | None = None
+
+
+class Comparison(Point, kw_only=True):
+    rtol: Annotated[float, Meta(ge=0)] = 1e-6
+    atol: Annotated[float, Meta(ge=0)] = 1e-9
+
+
+class Check(Comparison, tag_field="do", tag="check"):
+    """Compares a function's derivatives with central differences in float64."""
+
+    name: str
+
+
+class FormulaCheck(Comparison):
+    """Compares a formula's derivatives with central differences in float64."""
+
+    expr: str
+
+
+Command: TypeAlias = BodyCommand | Read | Sync | Cancel | Lane | Function | DropFunction | Grad | Check
+
+
+# What a context runs: a batch's commands, and those that only a route of their own can send.
+Runnable: TypeAlias = Command | FormulaGrad | FormulaCheck | Malformed
+
+
+class Batch(Body):
+    """Commands that run in order, with no other caller's between them."""
+
+    commands: list[Command]
+
+
+class NewContext(Body):
+    """Creates a context: a namespace of tensors, tapes and functions with its own queue."""
+
+    id: str | None = None
+    mode: typing.Literal["async", "sync"] = "async"
+    on_error: typing.Literal["isolate", "abort"] = "isolate"
+    ttl_s: Annotated[float, Meta(gt=0)] | None = None
+    memory_limit_bytes: Annotated[int, Meta(gt=0)] | None = None

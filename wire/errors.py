@@ -1,0 +1,127 @@
+"""One exception class per error code, and their RFC 9457 form."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+# A problem stays under 4 KiB even if every byte of its detail needs a six-byte JSON escape.
+_DETAIL_BYTES = 600
+_ASCII_DETAIL_BYTES = 1500
+
+
+class TapewireError(Exception):
+    """The root of every error that the service reports or the client raises."""
+
+    code: ClassVar[str] = "INTERNAL"
+    status: int = 500
+
+    def __init__(self, detail: str, *, status: int | None = None, **fields: Any) -> None:
+        super().__init__(detail)
+        self.detail = detail
+        self.fields = fields
+        if status is not None:
+            self.status = status
+
+    def with_fields(self, **fields: Any) -> "TapewireError":
+        """A copy. A failed tensor's error is raised many times, and must not gather tracebacks."""
+        return type(self)(self.detail, status=self.status, **(self.fields | fields))
+
+    def within(self, place: str) -> "TapewireError":
+        """A copy whose detail starts by saying where it happened."""
+        return type(self)(f"{place}: {self.detail}", status=self.status, **self.fields)
+
+    def problem(self) -> dict[str, Any]:
+        raw = self.detail.encode(errors="replace")
+        room = _ASCII_DETAIL_BYTES if self.detail.isprintable() else _DETAIL_BYTES
+        detail = raw[:room].decode(errors="ignore") + ("..." if len(raw) > room else "")
+        title = self.code.replace("_", " ").capitalize()
+        return {"status": self.status, "title": title, "detail": detail, "code": self.code, **self.fields}
+
+
+class InvalidArgumentError(TapewireError):
+    code, status = "INVALID_ARGUMENT", 400
+
+
+class UnimplementedError(TapewireError):
+    code, status = "UNIMPLEMENTED", 400
+
+
+class UnauthenticatedError(TapewireError):
+    code, status = "UNAUTHENTICATED", 401
+
+
+class PermissionDeniedError(TapewireError):
+    code, status = "PERMISSION_DENIED", 403
+
+
+class NotFoundError(TapewireError):
+    code, status = "NOT_FOUND", 404
+
+
+class AlreadyExistsError(TapewireError):
+    code, status = "ALREADY_EXISTS", 409
+
+
+class FailedPreconditionError(TapewireError):
+    code, status = "FAILED_PRECONDITION", 409
+
+
+class AbortedError(TapewireError):
+    code, status = "ABORTED", 409
+
+
+class CancelledError(TapewireError):
+    code, status = "CANCELLED", 409
+
+
+class ResourceExhaustedError(TapewireError):
+    """Status 413 means too big; 429 means that nothing ran, and a later try may succeed."""
+
+    code, status = "RESOURCE_EXHAUSTED", 413
+
+
+class InternalError(TapewireError):
+    code, status = "INTERNAL", 500
+
+
+class DataLossError(TapewireError):
+    code, status = "DATA_LOSS", 500
+
+
+class UnavailableError(TapewireError):
+    code, status = "UNAVAILABLE", 503
+
+
+class DeadlineExceededError(TapewireError):
+    code, status = "DEADLINE_EXCEEDED", 504
+
+
+BY_CODE = {kind.code: kind for kind in TapewireError.__subclasses__()}
+
+
+def from_problem(problem: Mapping[str, Any]) -> TapewireError:
+    fields = {k: v for k, v in problem.items() if k not in ("status", "title", "detail", "code")}
+    kind = BY_CODE.get(problem["code"], InternalError)
+    return kind(problem["detail"], status=problem["status"], **fields)
+
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 140
+_BRIEF.maxlevel = 3
+
+
+def shown(value: object) -> str:
+    """A caller's value, short enough to quote in a message."""
+    return "null" if value is None else _BRIEF.repr(value)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a sentence about an unknown name: the nearest known one, or else a few of them."""
+    by_folded = {candidate.lower(): candidate for candidate in known}
+    # A short list always has a nearest entry worth naming; a long one only if it is close.
+    few = len(by_folded) <= 12
+    near = difflib.get_close_matches(name[:64].lower(), by_folded, n=1, cutoff=0.5)
+    if near:
+        return f"; did you mean {by_folded[near[0]]!r}?"
+    return f"; the known ones are {', '.join(by_folded.values())}." if few and by_folded else "."

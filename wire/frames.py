@@ -1,0 +1,111 @@
+"""Binary frames: JSON beside raw tensor data, which the stream routes exchange.
+
+A frame is a little-endian u32 count, a u64 length for each part, then the parts, each padded to start at a
+multiple of 16 bytes. A request's parts are an Envelope, a batch, and the data that its `tensor` commands
+name by `part`, counting from 0. A reply's are an Answer and the data that it names in the same way.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeAlias
+
+import msgspec
+import numpy as np
+
+from tapewire.wire.commands import Body
+from tapewire.wire.dtypes import DTYPES, NAMES, Array
+from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.replies import Fetched
+
+MEDIA_TYPE = "application/x-tapewire-frame"
+Bytes: TypeAlias = bytes | memoryview
+
+_PADDING = [bytes(-length % 16) for length in range(16)]
+
+
+class Envelope(Body):
+    """A stream's frames run once each, in the order of `seq`, however they arrive and however often.
+
+    A sender has the answers to all frames before `ack`, so the service may forget them.
+    """
+
+    stream: Annotated[str, msgspec.Meta(max_length=128)]
+    seq: Annotated[int, msgspec.Meta(ge=0)]
+    ack: Annotated[int, msgspec.Meta(ge=0)] = 0
+    timeout_s: Annotated[float, msgspec.Meta(ge=0)] | None = None
+
+
+class Answer(msgspec.Struct, omit_defaults=True):
+    """The results of a frame's commands that wait, or the first problem among them."""
+
+    seq: int
+    results: list[Any] = msgspec.field(default_factory=list)
+    problem: dict[str, Any] | None = None
+
+
+def pack(parts: Sequence[Bytes]) -> bytes:
+    head = struct.pack(f"<I{len(parts)}Q", len(parts), *map(len, parts))
+    pieces: list[Bytes] = []
+    previous: Bytes = head
+    for part in parts:
+        pieces += (previous, _PADDING[len(previous) % 16])
+        previous = part
+    return b"".join([*pieces, previous])
+
+
+def unpack(frame: Bytes) -> list[memoryview]:
+    view, parts = memoryview(frame), []
+    try:
+        (count,) = struct.unpack_from("<I", frame)
+        end = 4 + 8 * count
+        lengths = struct.unpack_from(f"<{count}Q", frame, 4) if end <= len(frame) else ()
+    except struct.error:
+        raise InvalidArgumentError("the frame is too short to hold its count of parts.") from None
+    for length in lengths:
+        start = end + -end % 16
+        end = start + length
+        parts.append(view[start:end])
+    if end != len(frame):
+        raise InvalidArgumentError(f"the frame's header promises {end} bytes, but {len(frame)} came.")
+    return parts
+
+
+def array_bytes(array: Array) -> memoryview:
+    little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+    return little.reshape(-1).view(np.uint8).data
+
+
+def pack_answer(answer: Answer) -> bytes:
+    parts: list[Bytes] = [b""]
+
+    def as_part(item: Any) -> dict[str, Any]:
+        array = item.array if type(item) is Fetched else item
+        parts.append(array_bytes(array))
+        described = {"dtype": NAMES[array.dtype], "shape": array.shape, "part": len(parts) - 2}
+        return {"id": item.info.id, **described} if type(item) is Fetched else described
+
+    parts[0] = msgspec.json.encode(answer, enc_hook=as_part)
+    return pack(parts)
+
+
+_answers = msgspec.json.Decoder(Answer)
+
+
+def unpack_answer(frame: Bytes) -> Answer:
+    """With an array in place of each reference to a part."""
+    head, *parts = unpack(frame)
+
+    def restored(node: Any) -> Any:
+        if type(node) is list:
+            return [restored(item) for item in node]
+        if type(node) is not dict:
+            return node
+        if type(node.get("part")) is int:
+            dtype = DTYPES[node["dtype"]]
+            return np.frombuffer(parts[node["part"]], dtype.newbyteorder("<")).astype(dtype).reshape(node["shape"])
+        return {key: restored(item) for key, item in node.items()}
+
+    answer = _answers.decode(head)
+    if parts:
+        answer.results = restored(answer.results)
+    return answer

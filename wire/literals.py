@@ -1,0 +1,161 @@
+"""Reads JSON values into arrays, refusing whatever would be truncated, wrapped or guessed."""
+
+import base64
+import math
+from decimal import Decimal
+from itertools import chain
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tapewire.wire.commands import Literal
+from tapewire.wire.dtypes import BOOL, DTYPES, FLOAT64, MAX_RANK, Array, DType, Shape, checked_shape
+from tapewire.wire.errors import InvalidArgumentError, shown
+
+_EXACT_INTEGERS = 2**53
+_NON_FINITE = {"nan": math.nan} | {
+    sign + word: float(sign + "inf") for sign in ("", "+", "-") for word in ("inf", "infinity")
+}
+
+
+def read_literal(literal: Literal, dtype: DType | None = None) -> Array:
+    """The array that a literal spells. `dtype` is for a literal that names none."""
+    if literal.dtype is not None:
+        dtype = DTYPES[literal.dtype]
+    shape = None if literal.shape is None else checked_shape(literal.shape)
+    if literal.base64 is not None:
+        if literal.value is not None:
+            raise InvalidArgumentError("a literal takes 'value' or 'base64', but both came.")
+        if literal.dtype is None or dtype is None:
+            raise InvalidArgumentError("'base64' needs a 'dtype' to say how to read its bytes.")
+        return read_bytes(_from_base64(literal.base64), dtype, shape, literal.order)
+    if literal.value is None:
+        raise InvalidArgumentError("a literal needs 'value' or 'base64'; null is not a number.")
+    array = read_value(literal.value, dtype)
+    if array.ndim > 1 and literal.order == "F":
+        raise InvalidArgumentError("'order' applies to flat data with a 'shape', but 'value' is nested.")
+    if shape is None or shape == array.shape:
+        return array
+    if array.size != math.prod(shape) or (array.ndim > 1 and array.size):
+        raise InvalidArgumentError(
+            f"'shape' {list(shape)} needs {math.prod(shape)} values in a flat list, "
+            f"but 'value' has the shape {list(array.shape)}."
+        )
+    return np.asarray(array.reshape(shape, order=literal.order), order="C")
+
+
+def read_bytes(data: bytes | memoryview, dtype: DType, shape: Shape | None, order: Any = "C") -> Array:
+    """Little-endian data as an array, without a copy where the layout allows."""
+    if shape is None:
+        shape = (len(data) // dtype.itemsize,)
+    needed = math.prod(shape) * dtype.itemsize
+    if len(data) != needed:
+        raise InvalidArgumentError(f"{dtype} data of shape {list(shape)} takes {needed} bytes, but {len(data)} came.")
+    flat = np.frombuffer(data, dtype.newbyteorder("<"))
+    if dtype == BOOL and flat.view(np.uint8).max(initial=0) > 1:
+        raise InvalidArgumentError("bool data holds a byte that is neither 0 nor 1.")
+    return np.asarray(flat.reshape(shape, order=order), dtype, order="C")
+
+
+def read_value(value: Any, dtype: DType | None = None) -> Array:
+    """A bare number, boolean or nested list as an array."""
+    flat, shape = _flatten(value)
+    kinds = set(map(type, flat))
+    if kinds == {bool}:
+        return np.array(flat, dtype or BOOL).reshape(shape)
+    if not kinds <= {int, float}:
+        flat = [_number(item, position, shape) for position, item in enumerate(flat)]
+    if int in kinds and dtype is not None and dtype.kind == "i":
+        array = _integers(flat, shape, dtype, mixed=kinds != {int})
+    else:
+        array = _floats(flat, shape, exact=dtype is None and int in kinds)
+    return convert(array.reshape(shape), dtype or FLOAT64)
+
+
+def convert(array: Array, dtype: DType) -> Array:
+    """`array` in another dtype. Floats may round; anything else that would change is refused."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        if dtype.kind == "f":
+            lost = np.isinf(result) & np.isfinite(array)
+        else:
+            lost = result != array
+            if array.dtype.kind == "f":  # 2.0**63 compares equal to the int64 that it saturates to
+                lost |= array >= np.float64(2.0**63)
+    if lost.any():
+        position = int(np.argmax(lost))
+        _refuse(array.flat[position].item(), position, array.shape, _does_not_fit(dtype))
+    return result
+
+
+def _does_not_fit(dtype: DType) -> str:
+    if dtype.kind == "f":
+        return f"is beyond {dtype}, whose largest value is {np.finfo(dtype).max}"
+    if dtype == BOOL:
+        return "is not a bool, which is true, false, 1 or 0"
+    return f"does not fit {dtype}, which holds whole numbers from {np.iinfo(dtype).min} to {np.iinfo(dtype).max}"
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        # R and MIME encoders break their output into lines.
+        return base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
+    except ValueError as error:
+        raise InvalidArgumentError(f"'base64' is not valid base64: {error}.") from None
+
+
+def _flatten(value: Any) -> tuple[list[Any], Shape]:
+    flat: list[Any] = [value]
+    shape: Shape = ()
+    while flat and type(flat[0]) in (list, tuple):
+        size = len(flat[0])
+        if not set(map(type, flat)) <= {list, tuple} or set(map(len, flat)) != {size}:
+            position = next(i for i, r in enumerate(flat) if type(r) not in (list, tuple) or len(r) != size)
+            _refuse(flat[position], position, shape, f"makes the lists ragged: the first has {size} entries")
+        if len(shape) == MAX_RANK:
+            raise InvalidArgumentError(f"the value's lists nest past the limit of {MAX_RANK} axes.")
+        flat = flat[0] if len(flat) == 1 else list(chain.from_iterable(flat))
+        shape += (size,)
+    return flat, shape
+
+
+def _number(item: Any, position: int, shape: Shape) -> int | float:
+    if isinstance(item, bool):
+        _refuse(item, position, shape, "is a boolean among numbers")
+    if isinstance(item, int | float):
+        return item
+    if isinstance(item, str) and item.lower() in _NON_FINITE:
+        return _NON_FINITE[item.lower()]
+    if isinstance(item, list | tuple):
+        _refuse(item, position, shape, "makes the lists ragged: a number was expected")
+    _refuse(item, position, shape, 'is not a number (non-finite ones are "NaN", "Infinity" and "-Infinity")')
+
+
+def _integers(flat: list[Any], shape: Shape, dtype: DType, mixed: bool) -> Array:
+    """Whole numbers that never pass through float64, which would round those beyond 2^53."""
+    if mixed or not -(2**63) <= min(flat) <= max(flat) < 2**63:
+        for position, item in enumerate(flat):
+            if not -(2**63) <= item < 2**63 or item != int(item):
+                _refuse(item, position, shape, _does_not_fit(dtype))
+    return np.array(flat, np.int64)
+
+
+def _floats(flat: list[Any], shape: Shape, exact: bool) -> Array:
+    try:
+        array = np.array(flat, FLOAT64)
+    except OverflowError:
+        position = next(i for i, item in enumerate(flat) if type(item) is int and item.bit_length() > 1023)
+        _refuse(flat[position], position, shape, _does_not_fit(FLOAT64))
+    if exact:
+        for position in np.flatnonzero(np.abs(array) >= _EXACT_INTEGERS).tolist():
+            item = flat[position]
+            if type(item) is int and item != float(item) and item != Decimal(repr(float(item))):
+                _refuse(item, position, shape, 'is beyond 2^53, where float64 rounds; give "dtype": "int64"')
+    return array
+
+
+def _refuse(item: Any, position: int, shape: Shape, why: str) -> NoReturn:
+    index = "".join(f"[{i}]" for i in np.unravel_index(position, shape)) if shape else ""
+    raise InvalidArgumentError(f"{shown(item)} at value{index} {why}.")

@@ -1,0 +1,186 @@
+"""Every reply body. Arrays stay arrays here; `encoding` decides how they are written."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType, field
+
+from tapewire.wire.commands import Param, Values
+from tapewire.wire.dtypes import Array, DTypeName, Shape
+
+Numbers = Annotated[
+    Any,
+    Meta(
+        description="Nested lists, a bare number at rank 0, or with `?encoding=base64` a Literal object.",
+        extra_json_schema={"type": ["number", "boolean", "string", "array", "object"]},
+    ),
+]
+
+
+class Reply(Struct, omit_defaults=True):
+    pass
+
+
+class Done(Reply):
+    """The command was accepted."""
+
+
+class TensorInfo(Reply):
+    """A tensor, with its data if it was read or fetched."""
+
+    id: str
+    dtype: DTypeName
+    shape: Shape
+    value: Values | UnsetType = UNSET
+    base64: str | UnsetType = UNSET
+
+
+class Fetched:
+    """Stands in a reply for a TensorInfo with data, which arrives once the tensor is computed."""
+
+    __slots__ = ("array", "info")
+    array: Array
+
+    def __init__(self, info: TensorInfo) -> None:
+        self.info = info
+
+
+class Outputs(Reply):
+    outputs: list[TensorInfo]
+
+
+class Created(Reply):
+    id: str
+
+
+class NullReason(Reply):
+    """Why a derivative is null."""
+
+    reason: Literal["not_watched", "integer", "cut", "unrelated"]
+    detail: str
+    op: str | None = None
+
+
+class Gradients(Reply):
+    """One entry for each derivative. If any is null, `reasons` says why at the same position."""
+
+    gradients: list[TensorInfo | None]
+    reasons: list[NullReason | None] | None = None
+
+
+class Evaluated(Reply):
+    """`gradients[name]` has the value's shape followed by the input's."""
+
+    value: Numbers
+    gradients: dict[str, Numbers]
+    hessian: dict[str, dict[str, Numbers]] | None = None
+    jvp: Numbers = None
+    hvp: dict[str, Numbers] | None = None
+
+
+class WorstElement(Reply):
+    """The derivative that is furthest from its central difference, relative to the tolerance."""
+
+    input: str
+    index: list[int]
+    output_index: list[int]
+    analytic: Numbers
+    numeric: Numbers
+    error: Numbers
+    tolerance: Numbers
+
+
+class Checked(Reply):
+    ok: bool
+    detail: str
+    worst: WorstElement | None
+
+
+class Results(Reply):
+    results: list[Annotated[Any, Meta(description="What the command's own route would answer.")]]
+
+
+class Stats(Reply):
+    """Byte and buffer figures count buffers of 64 KiB or more; `ops` counts kernels run."""
+
+    tensors: int
+    bytes_live: int
+    bytes_peak: int
+    ops: int
+    pending: int
+    forwarded: int
+    pool_hits: int
+    allocations: int
+
+
+class ContextInfo(Reply):
+    id: str
+    mode: Literal["async", "sync"]
+    on_error: Literal["isolate", "abort"]
+    ttl_s: float | None
+    memory_limit_bytes: int
+    stats: Stats
+
+
+class PlanInfo(Reply):
+    """A function traced for one signature. `fused` lists the ops of each native loop."""
+
+    signature: list[str]
+    returns: list[str]
+    ops: list[str]
+    fused: list[list[str]]
+
+
+class FunctionInfo(Reply):
+    name: str
+    params: list[Param]
+    captures: list[str]
+    plans: list[PlanInfo]
+    expr: str | None = None
+    body: list[dict[str, Any]] | None = None
+    returns: list[str] | None = None
+    gradient: str | None = None
+
+
+class FunctionList(Reply):
+    functions: list[FunctionInfo]
+
+
+class AttrInfo(Reply):
+    name: str
+    type: str
+    required: bool
+    default: Any = None
+
+
+class OpInfo(Reply):
+    """An input whose name starts with `*` stands for any number of them."""
+
+    name: str
+    doc: str
+    inputs: list[str]
+    attrs: list[AttrInfo]
+    differentiable: bool
+    aliases: list[str] = field(default_factory=list)
+
+
+class OpList(Reply):
+    ops: list[OpInfo]
+
+
+class Health(Reply):
+    status: Literal["ok"]
+
+
+class Problem(Reply):
+    """RFC 9457. A batch's adds the failing command's `index` and the earlier `results`.
+
+    `accepted` counts the commands that stand: a failed read or sync does not stop those after it.
+    """
+
+    status: int
+    title: str
+    detail: str
+    code: str
+    index: int | None = None
+    accepted: int | None = None
+    results: list[Any] | None = None
