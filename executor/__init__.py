@@ -1,0 +1,1 @@
+"""Ops, buffers, the queue, the thread runner, graphs and their plans."""

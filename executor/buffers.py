@@ -1,0 +1,157 @@
+"""Memory for large tensors: counted ownership, a size-class pool, and the limits on both.
+
+All of it is used from the event loop only. A kernel thread sees arrays, never counts.
+"""
+
+import time
+from collections import deque
+
+import numpy as np
+
+from tapewire.wire.dtypes import Array
+from tapewire.wire.errors import ResourceExhaustedError
+
+_ALIGNMENT = 64
+_MAX_IDLE_BYTES = 1 << 30
+
+
+def size_class(nbytes: int) -> int:
+    """Eight classes to each doubling, so at most an eighth of a block is slack."""
+    step = 1 << max(nbytes.bit_length() - 4, 0)
+    return -(-nbytes // step) * step
+
+
+def aligned_bytes(size: int) -> Array:
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size]
+
+
+class Pool:
+    """The idle blocks of a whole service, and its overall memory limit."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.promised = 0
+        self.live = 0
+        self.idle_bytes = 0
+        self._idle: dict[int, deque[tuple[float, Array]]] = {}
+
+    def take(self, size: int) -> Array | None:
+        blocks = self._idle.get(size)
+        if blocks:
+            self.idle_bytes -= size
+            return blocks.pop()[1]
+        # Fresh memory is about to be taken; as much idle memory goes back, so the two do not add up.
+        self._evict(self.idle_bytes - size, older_than=time.monotonic() - 0.05)
+        return None
+
+    def give(self, block: Array) -> None:
+        if block.size == size_class(block.size) and block.flags.writeable:
+            self._idle.setdefault(block.size, deque()).append((time.monotonic(), block))
+            self.idle_bytes += block.size
+            self._evict(min(_MAX_IDLE_BYTES, self.limit - self.live), older_than=np.inf)
+
+    def trim(self, idle_s: float) -> None:
+        self._evict(0, older_than=time.monotonic() - idle_s)
+
+    def _evict(self, keep_bytes: int, older_than: float) -> None:
+        while self.idle_bytes > max(keep_bytes, 0):
+            oldest = min((blocks for blocks in self._idle.values() if blocks), key=lambda blocks: blocks[0][0])
+            if oldest[0][0] > older_than:
+                return
+            self.idle_bytes -= oldest.popleft()[1].size
+
+
+class Ledger:
+    """One context's memory. `promised` is what its names and tapes will hold once its queue drains."""
+
+    def __init__(self, pool: Pool, limit: int) -> None:
+        self.pool = pool
+        self.limit = limit
+        self.promised = self.live = self.peak = 0
+        self.forwarded = self.pool_hits = self.allocations = 0
+
+    def promise(self, nbytes: int) -> None:
+        self.promised += nbytes
+        self.pool.promised += nbytes
+
+    def could_promise(self, nbytes: int) -> bool:
+        return self.promised + nbytes <= self.limit and self.pool.promised + nbytes <= self.pool.limit
+
+    def require(self, what: str, nbytes: int, freed: int = 0) -> None:
+        """Refuses `nbytes` more, less `freed`, if they would pass a limit."""
+        if nbytes <= freed:
+            return
+        for held, limit, name in (
+            (self.promised, self.limit, "the context's memory_limit_bytes"),
+            (self.pool.promised, self.pool.limit, "the service's --memory-limit"),
+        ):
+            if held + nbytes - freed > limit:
+                raise ResourceExhaustedError(
+                    f"{what} needs {nbytes} bytes beside the {held - freed} already held, but {name} is {limit}."
+                )
+
+    def has_room(self, nbytes: int) -> bool:
+        return self.live + nbytes <= self.limit and self.pool.live + nbytes <= self.pool.limit
+
+    def allocate(self, buffer: "Buffer") -> None:
+        size = size_class(buffer.nbytes)
+        block = self.pool.take(size)
+        if block is None:
+            block = aligned_bytes(size)
+            self.allocations += 1
+        else:
+            self.pool_hits += 1
+        self.attach(buffer, block)
+
+    def attach(self, buffer: "Buffer", block: Array) -> None:
+        buffer.block = block
+        self.live += buffer.nbytes
+        self.pool.live += buffer.nbytes
+        self.peak = max(self.peak, self.live)
+
+    def detach(self, buffer: "Buffer") -> Array:
+        block, buffer.block = buffer.block, None
+        assert block is not None
+        self.live -= buffer.nbytes
+        self.pool.live -= buffer.nbytes
+        return block
+
+
+class Buffer:
+    """The memory behind a large tensor and its views. It has no block until its op is about to run.
+
+    `holders` are names, variables, functions and tapes, through which new readers can come. `users` are
+    queued ops and replies being sent. With no holders, the last user may take the block over.
+    """
+
+    __slots__ = ("block", "holders", "ledger", "nbytes", "users")
+
+    def __init__(self, ledger: Ledger, nbytes: int) -> None:
+        self.ledger = ledger
+        self.nbytes = nbytes
+        self.block: Array | None = None
+        self.holders = 0
+        self.users = 0
+
+    def hold(self) -> None:
+        self.holders += 1
+        if self.holders == 1:
+            self.ledger.promise(self.nbytes)
+
+    def drop(self) -> None:
+        self.holders -= 1
+        if self.holders == 0:
+            self.ledger.promise(-self.nbytes)
+            if self.users == 0:
+                self.free()
+
+    def finish_use(self) -> None:
+        self.users -= 1
+        if self.users == 0 and self.holders == 0:
+            self.free()
+
+    def free(self) -> None:
+        if self.block is not None:
+            self.ledger.pool.give(self.ledger.detach(self))

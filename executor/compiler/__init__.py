@@ -1,0 +1,1 @@
+"""Turns graphs into plans that run without per-op checks."""

@@ -1,0 +1,151 @@
+"""Routines for branches and loops. A loop yields between iterations, so it needs no thread of its own."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tapewire.executor.buffers import aligned_bytes
+from tapewire.executor.compiler.plan import Plan
+from tapewire.executor.kernels import Budget, Outs, Routine, Work, finish, view_of
+from tapewire.executor.ops.arrays import filled
+from tapewire.executor.ops.record import INLINE_COST, Site
+from tapewire.wire.dtypes import Array
+from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError
+
+_TURN_S = 0.002
+
+
+class _Composite:
+    overwrites: tuple[tuple[int, int], ...] = ()
+    simple = False
+    cost = math.inf
+    scratch = 0
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def call(self, inputs: Sequence[Array]) -> list[Array]:
+        return finish(self.run(inputs, [None] * len(self._site.outputs), None, Budget(1, 0)))
+
+    def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
+        raise NotImplementedError
+
+
+class Branch(_Composite):
+    def __init__(self, site: Site, then: Routine, otherwise: Routine) -> None:
+        super().__init__(site)
+        self._branches = (otherwise, then)
+        self.cost = max(then.cost, otherwise.cost)
+        self.scratch = max(then.scratch, otherwise.scratch)
+        self.simple = then.simple and otherwise.simple
+
+    def call(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._branches[bool(inputs[0])].call(inputs[1:])
+
+    def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
+        return self._branches[bool(inputs[0])].run(inputs[1:], outs, arena, budget)
+
+
+class _Loop(_Composite):
+    """A large carry alternates between its output and a spare, or stays put if the body can overwrite it."""
+
+    def __init__(self, site: Site, body: Plan, carries: int) -> None:
+        super().__init__(site)
+        self._body = body
+        self._carries = carries
+        self._spares: dict[int, int] = {}
+        self.scratch = body.scratch
+        for k, spec in enumerate(site.outputs[:carries]):
+            if spec.large and (k, k) not in body.loop_overwrites:
+                self._spares[k] = -(-self.scratch // 64) * 64
+                self.scratch = self._spares[k] + spec.nbytes
+
+    def _targets(self, turn: int, outs: Outs, arena: Array | None) -> list[Array | None]:
+        targets = list(outs[: self._carries])
+        if turn % 2:
+            for k, offset in self._spares.items():
+                targets[k] = view_of(arena, self._site.outputs[k], offset)
+        return targets
+
+    def _results(self, state: Sequence[Array], outs: Outs) -> list[Array]:
+        # A small carry may be a row of a large input, so it is copied too.
+        triples = zip(self._site.outputs, state, outs, strict=False)
+        return [x if x is out else filled(spec, x, out) for spec, x, out in triples]
+
+
+class Scan(_Loop):
+    def __init__(self, site: Site, body: Plan) -> None:
+        super().__init__(site, body, site.attrs["carries"])
+        self.cost = (body.cost + 1000) * site.attrs["length"]
+        large = any(spec.large for spec in site.inputs + site.outputs)
+        self.simple = body.simple and self.cost < INLINE_COST and not large
+
+    def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
+        body, carries, attrs = self._body, self._carries, self._site.attrs
+        state = list(inputs[:carries])
+        sliced, whole = inputs[carries : carries + attrs["rows"]], list(inputs[carries + attrs["rows"] :])
+        pairs = zip(self._site.outputs[carries:], outs[carries:], strict=True)
+        stacks = [np.empty(spec.shape, spec.dtype) if out is None else out for spec, out in pairs]
+        large_rows = [spec.large for spec in body.graph.output_specs[carries:]]
+        deadline = time.perf_counter() + _TURN_S
+        for turn, i in enumerate(range(attrs["length"])[:: -1 if attrs["reverse"] else 1]):
+            arguments = state + [x[i] for x in sliced] + whole
+            if body.simple:
+                results = body.call(arguments)
+            else:
+                rows = [stack[i] if large else None for stack, large in zip(stacks, large_rows, strict=True)]
+                results = yield from body.run(arguments, self._targets(turn, outs, arena) + rows, arena, budget)
+            state = results[:carries]
+            for stack, large, row in zip(stacks, large_rows, results[carries:], strict=True):
+                if not large:
+                    stack[i] = row
+            if time.perf_counter() > deadline:
+                yield None
+                deadline = time.perf_counter() + _TURN_S
+        return self._results(state, outs) + stacks
+
+
+class While(_Loop):
+    def __init__(self, site: Site, body: Plan) -> None:
+        super().__init__(site, body, len(site.outputs) - 1)
+
+    def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
+        body, limit = self._body, self._site.attrs["max_iterations"]
+        state, whole = list(inputs[: self._carries]), list(inputs[self._carries :])
+        deadline = time.perf_counter() + _TURN_S
+        turn = 0
+        while state[0]:
+            arguments = state + whole
+            if turn == limit:
+                raise too_many_iterations(limit)
+            if body.simple:
+                state = body.call(arguments)
+            else:
+                state = yield from body.run(arguments, self._targets(turn, outs, arena), arena, budget)
+            turn += 1
+            if time.perf_counter() > deadline:
+                yield None
+                deadline = time.perf_counter() + _TURN_S
+        return [*self._results(state, outs), np.array(turn, np.int64)]
+
+
+def too_many_iterations(limit: int) -> InvalidArgumentError:
+    return InvalidArgumentError(f"While: the condition is still true after max_iterations, which is {limit}.")
+
+
+class Counted(_Composite):
+    def __init__(self, site: Site, plan_for_count: Callable[[int], Routine]) -> None:
+        super().__init__(site)
+        self._plan_for_count = plan_for_count
+
+    def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
+        plan = self._plan_for_count(int(inputs[0]))
+        if plan.scratch > budget.nbytes:
+            raise ResourceExhaustedError(
+                f"While: the gradient of {int(inputs[0])} iterations needs {plan.scratch} bytes, but the memory "
+                f"limit leaves {budget.nbytes}."
+            )
+        budget = budget._replace(nbytes=budget.nbytes - plan.scratch)
+        return plan.run(inputs[1:], outs, aligned_bytes(plan.scratch), budget)

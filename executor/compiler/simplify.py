@@ -1,0 +1,195 @@
+"""Rewrites a graph to do less: calls inlined, constants folded, shared and dead work removed.
+
+Results are unchanged, but for the sign of a zero gradient, and an op that may fail is never dropped.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tapewire.executor.graph import Graph, Step
+from tapewire.executor.graph_ops import CALL, IF, SCAN, if_site, scan_site
+from tapewire.executor.kernels import run_kernel
+from tapewire.executor.ops.binding import site_for
+from tapewire.executor.ops.record import Site
+from tapewire.executor.ops.spec import Spec
+from tapewire.wire.dtypes import Array
+from tapewire.wire.errors import TapewireError
+
+_ALIASES = frozenset(["Identity", "IdentityN", "StopGradient"])
+_NO_OPS_WHEN_SPEC_IS_KEPT = frozenset(["Reshape", "BroadcastTo", "Cast", "Squeeze"])
+# The positions at which a constant 1 leaves the other operand as it is.
+_NEUTRAL_ONE = {"Mul": (0, 1), "_Chain": (0,), "_ChainBoth": (0, 1), "RealDiv": (1,), "Pow": (1,)}
+
+
+def simplified(graph: Graph) -> Graph:
+    """The same inputs and outputs. The result is for running only: it has lost its gradient markers."""
+    if simplified not in graph.notes:
+        builder = _Builder()
+        inputs = [builder.slot(spec) for spec in graph.input_specs]
+        with np.errstate(all="ignore"):
+            outputs = builder.inline(graph, inputs)
+        steps = _live_steps(builder.steps, outputs)
+        used = {slot for step in steps for slot in step.inputs}.union(outputs)
+        constants = {slot: array for slot, array in builder.constants.items() if slot in used}
+        result = graph.notes[simplified] = Graph(builder.specs, inputs, constants, steps, outputs)
+        result.notes[simplified] = result
+    found: Graph = graph.notes[simplified]
+    return found
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.specs: list[Spec] = []
+        self.constants: dict[int, Array] = {}
+        self.steps: list[Step] = []
+        self._known: dict[Any, Any] = {}
+        # What each BroadcastTo was made from: an elementwise op can read that instead.
+        self._narrow: dict[int, int] = {}
+
+    def slot(self, spec: Spec) -> int:
+        self.specs.append(spec)
+        return len(self.specs) - 1
+
+    def inline(self, graph: Graph, inputs: Sequence[int]) -> list[int]:
+        slots = dict(zip(graph.inputs, inputs, strict=True))
+        slots |= {slot: self._constant(graph.specs[slot], array) for slot, array in graph.constants.items()}
+        for site, reads, writes in graph.steps:
+            slots.update(zip(writes, self._add(site, [slots[slot] for slot in reads]), strict=True))
+        return [slots[slot] for slot in graph.outputs]
+
+    def _constant(self, spec: Spec, array: Array) -> int:
+        key = (spec, id(array) if spec.large else array.tobytes())
+        if key not in self._known:
+            self._known[key] = self.slot(spec)
+            self.constants[self._known[key]] = array
+        slot: int = self._known[key]
+        return slot
+
+    def _add(self, site: Site, reads: list[int]) -> Sequence[int]:
+        name = site.op.name
+        if site.op is CALL:
+            return self.inline(site.attrs["graph"], reads)
+        if site.op is SCAN and site.attrs["length"]:
+            site, reads = self._hoist(site, reads)
+        if name in _ALIASES or (name in _NO_OPS_WHEN_SPEC_IS_KEPT and site.inputs[0] is site.outputs[0]):
+            return reads
+        if site.op.elementwise and not site.op.updates and name != "BiasAdd":
+            if any(slot in self._narrow for slot in reads):
+                return [self._before_broadcast(site, reads)]
+            if (cheaper := self._with_constant(site, reads)) is not None:
+                return [cheaper]
+        if name != "BroadcastTo" and (folded := self._fold(site, reads)) is not None:
+            return folded
+        key = (site if site.op.routine else (site.op, repr(site.attrs)), *reads)
+        if key not in self._known:
+            self._known[key] = tuple(map(self.slot, site.outputs))
+            self.steps.append(Step(site, tuple(reads), self._known[key]))
+            if name == "BroadcastTo":
+                self._narrow[self._known[key][0]] = self._narrow.get(reads[0], reads[0])
+        writes: tuple[int, ...] = self._known[key]
+        return writes
+
+    def _hoist(self, site: Site, reads: list[int]) -> tuple[Site, list[int]]:
+        """Takes what is the same in every turn out of a Scan, and passes it in as more inputs."""
+        if _invariants not in site.notes:
+            site.notes[_invariants] = _invariants(site)
+        before, rest = site.notes[_invariants]
+        return rest, reads + self.inline(before, reads[len(reads) - len(before.inputs) :])
+
+    def _op(self, name: str, reads: list[int], **attrs: Any) -> int:
+        return self._add(site_for(name, [self.specs[slot] for slot in reads], **attrs), reads)[0]
+
+    def _before_broadcast(self, site: Site, reads: list[int]) -> int:
+        if site.may_fail and site.outputs[0].size == 0:  # the narrow op would meet values this one does not
+            return self._constant(site.outputs[0], np.empty(site.outputs[0].shape, site.outputs[0].dtype))
+        narrow = [self._narrow.get(slot, slot) for slot in reads]
+        (result,) = self._add(Site(site.op, site.attrs, [self.specs[slot] for slot in narrow]), narrow)
+        return self._op("BroadcastTo", [result], shape=site.outputs[0].shape)
+
+    def _with_constant(self, site: Site, reads: list[int]) -> int | None:
+        name = site.op.name
+        values = [self.constants[slot].item() if self._is_scalar(slot) else None for slot in reads]
+        for position in _NEUTRAL_ONE.get(name, ()):
+            if values[position] == 1 and site.inputs[1 - position] is site.outputs[0]:
+                return reads[1 - position]
+        if name == "Pow" and values[1] == 2 and site.inputs[0] is site.outputs[0]:
+            return self._op("Square", reads[:1])
+        ordinary = [value is not None and value != 0 and np.isfinite(value) for value in values]
+        if name in ("_Chain", "_ChainBoth") and (ordinary[1] or ordinary[0]):
+            return self._op("Mul", reads)
+        if name == "_ChainDiv" and (ordinary[1] or ordinary[0]):
+            return self._op("RealDiv", reads)
+        return None
+
+    def _is_scalar(self, slot: int) -> bool:
+        return slot in self.constants and self.specs[slot].size == 1
+
+    def _fold(self, site: Site, reads: list[int]) -> list[int] | None:
+        if not site.quick or not all(slot in self.constants for slot in reads):
+            return None
+        try:
+            results = run_kernel(site, [self.constants[slot] for slot in reads], [None] * len(site.outputs))
+        except TapewireError:
+            return None  # it must fail when it is run, which in a branch may be never
+        return [self._constant(spec, array) for spec, array in zip(site.outputs, results, strict=True)]
+
+
+def _invariants(site: Site) -> tuple[Graph, Site]:
+    """A graph from a Scan's whole inputs to what its body derives from them alone, and the Scan without that."""
+    attrs, body = site.attrs, simplified(site.attrs["body"])
+    whole = body.inputs[attrs["carries"] + attrs["rows"] :]
+    fixed = {*whole, *body.constants}
+    before, inside = [], []
+    for step in body.steps:
+        if invariant := fixed.issuperset(step.inputs):
+            fixed.update(step.outputs)
+            before.append(step)
+        if not invariant or step.site.op.name == "BroadcastTo":  # free, and its readers can look through it
+            inside.append(step)
+    known = {*body.inputs, *body.constants, *(slot for step in inside for slot in step.outputs)}
+    passed = sorted({slot for step in inside for slot in step.inputs}.union(body.outputs) - known)
+    rest = Graph(body.specs, [*body.inputs, *passed], body.constants, inside, body.outputs)
+    return (
+        Graph(body.specs, whole, body.constants, before, passed),
+        scan_site(rest, attrs["carries"], attrs["rows"], attrs["length"], attrs["reverse"]),
+    )
+
+
+def _live_steps(steps: Sequence[Step], outputs: Sequence[int]) -> list[Step]:
+    live = set(outputs)
+    kept = []
+    for step in reversed(steps):
+        if step.site.may_fail or not live.isdisjoint(step.outputs):
+            if step.site.op is SCAN:
+                step = _pruned_scan(step, live)
+            elif step.site.op is IF:
+                step = _pruned_if(step, live)
+            kept.append(step)
+            live.update(step.inputs)
+    return kept[::-1]
+
+
+def _keeping(graph: Graph, outputs: Sequence[int]) -> Graph:
+    return simplified(graph.with_ends(graph.inputs, [graph.outputs[k] for k in outputs]))
+
+
+def _pruned_if(step: Step, live: set[int]) -> Step:
+    wanted = [k for k, slot in enumerate(step.outputs) if slot in live]
+    site = if_site(*(_keeping(branch, wanted) for branch in step.site.attrs.values()))
+    return Step(site, step.inputs, tuple(step.outputs[k] for k in wanted))
+
+
+def _pruned_scan(step: Step, live: set[int]) -> Step:
+    """Without the stacked outputs that nothing reads, and then the inputs that the body does not read."""
+    attrs = step.site.attrs
+    carries, rows = attrs["carries"], attrs["rows"]
+    wanted = [k for k, slot in enumerate(step.outputs) if k < carries or slot in live]
+    body = _keeping(attrs["body"], wanted)
+    read = {slot for inner in body.steps for slot in inner.inputs}.union(body.outputs)
+    needed = [i for i, slot in enumerate(body.inputs) if i < carries or slot in read]
+    body = body.with_ends([body.inputs[i] for i in needed], body.outputs)
+    rows = sum(carries <= i < carries + rows for i in needed)
+    site = scan_site(body, carries, rows, attrs["length"], attrs["reverse"])
+    return Step(site, tuple(step.inputs[i] for i in needed), tuple(step.outputs[k] for k in wanted))

@@ -1,0 +1,94 @@
+"""The one path that every op takes: check, infer, run or trace, record."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from tapewire.executor.handles import CONSTANT_KEY, Handle
+from tapewire.executor.ops.binding import BINDINGS, Binding, bind
+from tapewire.executor.ops.notation import Operand
+from tapewire.executor.ops.record import Site
+from tapewire.executor.ops.spec import Spec, spec_of
+from tapewire.executor.runs import Updates
+from tapewire.wire.dtypes import Array
+
+
+class Backend(Protocol):
+    """Where ops go: a lane of an engine, or a trace."""
+
+    def apply(self, site: Site, inputs: list[Handle], updates: Updates = ()) -> list[Handle]: ...
+
+    def admit(self, site: Site, inputs: Sequence[Handle], leaving: Sequence[Handle]) -> None: ...
+
+
+class Recorder(Protocol):
+    def record(self, site: Site, inputs: list[Handle], outputs: list[Handle]) -> None: ...
+
+
+class Dispatcher:
+    __slots__ = ("backend", "recorders")
+
+    def __init__(self, backend: Backend, recorders: Sequence[Recorder] = ()) -> None:
+        self.backend = backend
+        self.recorders = recorders
+
+    def apply(self, site: Site, inputs: list[Handle], updates: Updates = ()) -> list[Handle]:
+        outputs = self.backend.apply(site, inputs, updates)
+        for recorder in self.recorders:
+            recorder.record(site, inputs, outputs)
+        return outputs
+
+    def prepare(self, binding: Binding, operands: list[Any]) -> list[Handle]:
+        """Turns the literals among `operands` into tensors, and promotes the rest, in place."""
+        for position, spec, array in binding.constants:
+            operands[position] = Handle(spec, CONSTANT_KEY, array)
+        for position, cast in binding.casts:
+            operands[position] = self.apply(cast, [operands[position]])[0]
+        return operands
+
+    def op(self, name: str, *operands: Any, **attrs: Any) -> Handle:
+        """An op of one output. Each operand is a handle or a literal."""
+        binding = bind(name, [x.spec if type(x) is Handle else x for x in operands], attrs)
+        return self.apply(binding.site, self.prepare(binding, list(operands)))[0]
+
+    def constant(self, array: Array) -> Handle:
+        return self.op("Identity", Handle(spec_of(array), CONSTANT_KEY, array))
+
+    def full(self, spec: Spec, value: int) -> Handle:
+        """A constant that takes no memory, however large it is."""
+        scalar = Handle(spec.with_shape(()), CONSTANT_KEY, spec.dtype.type(value))
+        return self.op("BroadcastTo", scalar, shape=spec.shape)
+
+
+class Term(Operand):
+    """A handle with operators, for gradient rules and formulas."""
+
+    __slots__ = ("dispatcher", "handle")
+
+    def __init__(self, dispatcher: Dispatcher, handle: Handle) -> None:
+        self.dispatcher = dispatcher
+        self.handle = handle
+        self._spec = handle.spec
+
+    def _op(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
+        inputs = []
+        key: list[Any] = [name, repr(attrs) if attrs else None]
+        for x in operands:
+            if type(x) is Term:
+                inputs.append(x.handle)
+                key.append(x._spec)
+            else:
+                inputs.append(x)
+                key.append(x if type(x) in (float, int) and x else None)
+        binding = BINDINGS.get(tuple(key))
+        if binding is None:
+            binding = bind(name, [x._spec if type(x) is Term else x for x in operands], attrs)
+        dispatcher = self.dispatcher
+        if binding.constants or binding.casts:
+            dispatcher.prepare(binding, inputs)
+        outputs = dispatcher.apply(binding.site, inputs)
+        if binding.site.op.multiple:
+            return tuple(Term(dispatcher, handle) for handle in outputs)
+        return Term(dispatcher, outputs[0])
+
+    def full(self, spec: Spec, value: int) -> "Term":
+        return Term(self.dispatcher, self.dispatcher.full(spec, value))

@@ -1,0 +1,129 @@
+"""Graphs: ops on tensors of known dtype and shape, with no names, tapes or variables."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tapewire.executor.dispatcher import Dispatcher
+from tapewire.executor.handles import CONSTANT_KEY, Handle, new_key
+from tapewire.executor.ops.record import Site
+from tapewire.executor.ops.spec import Spec
+from tapewire.executor.runs import Updates
+from tapewire.wire.dtypes import Array
+from tapewire.wire.errors import ResourceExhaustedError
+
+MAX_GRAPH_OPS = 500_000
+
+
+class Step(NamedTuple):
+    """An op in a graph. Its inputs and outputs are slots: positions in the graph's `specs`."""
+
+    site: Site
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """Each slot is set once: by an input, a constant or a step. Steps come after those they read."""
+
+    specs: Sequence[Spec]
+    inputs: Sequence[int]
+    constants: dict[int, Array]
+    steps: Sequence[Step]
+    outputs: Sequence[int]
+    # Where other layers cache what they derive from a graph.
+    notes: dict[Any, Any] = field(default_factory=dict)
+
+    @functools.cached_property
+    def input_specs(self) -> tuple[Spec, ...]:
+        return tuple(self.specs[slot] for slot in self.inputs)
+
+    @functools.cached_property
+    def output_specs(self) -> tuple[Spec, ...]:
+        return tuple(self.specs[slot] for slot in self.outputs)
+
+    @functools.cached_property
+    def may_fail(self) -> bool:
+        return any(step.site.may_fail for step in self.steps)
+
+    @functools.cached_property
+    def cost(self) -> float:
+        return sum(step.site.cost for step in self.steps)
+
+    @functools.cached_property
+    def size(self) -> int:
+        """How many ops it has, counting those of the graphs it calls."""
+        return sum(_size(step.site) for step in self.steps)
+
+    def with_ends(self, inputs: Sequence[int], outputs: Sequence[int]) -> "Graph":
+        return Graph(self.specs, inputs, self.constants, self.steps, outputs)
+
+    def replay(self, dispatcher: Dispatcher, inputs: Sequence[Handle]) -> list[Handle]:
+        """Issues the graph's ops again, on other tensors."""
+        values = dict(zip(self.inputs, inputs, strict=True))
+        values |= {slot: Handle(self.specs[slot], CONSTANT_KEY, array) for slot, array in self.constants.items()}
+        for site, reads, writes in self.steps:
+            values.update(zip(writes, dispatcher.apply(site, [values[slot] for slot in reads]), strict=True))
+        return [values[slot] for slot in self.outputs]
+
+
+def subgraphs(site: Site) -> list[Graph]:
+    return [value for value in site.attrs.values() if isinstance(value, Graph)] if site.op.routine else []
+
+
+def _size(site: Site) -> int:
+    return 1 + sum(graph.size for graph in subgraphs(site))
+
+
+class Tracer:
+    """A backend that writes ops into a graph instead of running them.
+
+    A tensor from outside becomes an input as it is first used, and is listed in `captured`.
+    """
+
+    def __init__(self) -> None:
+        self.captured: list[Handle] = []
+        self._slots: dict[Handle, int] = {}
+        self._specs: list[Spec] = []
+        self._inputs: list[Handle] = []
+        self._constants: dict[int, Array] = {}
+        self._steps: list[Step] = []
+        self._size = 0
+
+    def placeholder(self, spec: Spec) -> Handle:
+        self._inputs.append(self._define(Handle(spec, new_key())))
+        return self._inputs[-1]
+
+    def apply(self, site: Site, inputs: list[Handle], updates: Updates = ()) -> list[Handle]:
+        self._size += _size(site)
+        if self._size > MAX_GRAPH_OPS:
+            raise ResourceExhaustedError(f"the graph is past the limit of {MAX_GRAPH_OPS} ops; use a loop op.")
+        reads = tuple(map(self._slot, inputs))
+        outputs = [self._define(Handle(spec, new_key())) for spec in site.outputs]
+        self._steps.append(Step(site, reads, tuple(self._slots[handle] for handle in outputs)))
+        return outputs
+
+    def admit(self, site: Site, inputs: Sequence[Handle], leaving: Sequence[Handle]) -> None:
+        """Memory is checked when the graph is called."""
+
+    def graph(self, outputs: Sequence[Handle]) -> Graph:
+        """Its inputs are the placeholders, then the captured tensors."""
+        results = [self._slot(handle) for handle in outputs]
+        inputs = [self._slots[handle] for handle in self._inputs + self.captured]
+        return Graph(self._specs, inputs, self._constants, self._steps, results)
+
+    def _define(self, handle: Handle) -> Handle:
+        self._slots[handle] = len(self._specs)
+        self._specs.append(handle.spec)
+        return handle
+
+    def _slot(self, handle: Handle) -> int:
+        if handle not in self._slots:
+            self._define(handle)
+            if handle.key == CONSTANT_KEY:
+                self._constants[self._slots[handle]] = handle.array
+            else:
+                self.captured.append(handle)
+        return self._slots[handle]

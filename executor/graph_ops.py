@@ -1,0 +1,108 @@
+"""The ops that run graphs: a call, a branch and three kinds of loop.
+
+They are not in the op table, as their attributes are graphs. Sites for them are made here.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tapewire.executor.graph import Graph
+from tapewire.executor.ops.record import Op, Role, Site
+from tapewire.executor.ops.spec import Spec, spec
+from tapewire.wire.dtypes import BOOL, INT64
+
+COUNT = spec(INT64, ())
+CONDITION = spec(BOOL, ())
+
+
+def _routine(site: Site) -> Any:
+    # The compiler reads these ops' records, so it can only be imported once they exist.
+    from tapewire.executor.compiler.routines import routine_for
+
+    return routine_for(site)
+
+
+def _op(name: str, infer: Callable[..., Sequence[Spec]], cost: Callable[..., float], may_fail: Any) -> Op:
+    return Op(
+        name,
+        "",
+        {"*inputs": Role.FREE},
+        lambda *_, **attrs: infer(**attrs),
+        {},
+        cost=lambda site: cost(**site.attrs),
+        may_fail=may_fail,
+        multiple=True,
+        routine=_routine,
+    )
+
+
+def _infer_scan(body: Graph, carries: int, length: int, **_: Any) -> list[Spec]:
+    stacked = [row.with_shape((length, *row.shape)) for row in body.output_specs[carries:]]
+    return [*body.output_specs[:carries], *stacked]
+
+
+CALL = _op(
+    "Call",
+    lambda graph, **_: graph.output_specs,
+    lambda graph, **_: graph.cost,
+    lambda s: s.attrs["graph"].may_fail,
+)
+IF = _op(
+    "If",
+    lambda then, otherwise: then.output_specs,
+    lambda then, otherwise: max(then.cost, otherwise.cost),
+    lambda site: any(graph.may_fail for graph in site.attrs.values()),
+)
+SCAN = _op(
+    "Scan",
+    _infer_scan,
+    lambda body, length, **_: (body.cost + 1000) * length,
+    lambda s: s.attrs["body"].may_fail,
+)
+WHILE = _op("While", lambda body, **_: [*body.output_specs, COUNT], lambda **_: math.inf, True)
+COUNTED = _op("_Counted", lambda results, **_: results, lambda **_: math.inf, True)
+
+
+def call_site(graph: Graph, custom: Any = None) -> Site:
+    """`custom` is for the gradient rule: what stands in for the derived gradient."""
+    if custom is not None:
+        return Site(CALL, {"graph": graph, "custom": custom}, graph.input_specs)
+    if CALL not in graph.notes:
+        graph.notes[CALL] = Site(CALL, {"graph": graph, "custom": None}, graph.input_specs)
+    site: Site = graph.notes[CALL]
+    return site
+
+
+def if_site(then: Graph, otherwise: Graph) -> Site:
+    """Takes the condition, then the inputs of both branches."""
+    return Site(IF, {"then": then, "otherwise": otherwise}, [CONDITION, *then.input_specs])
+
+
+def scan_site(body: Graph, carries: int, rows: int, length: int, reverse: bool = False) -> Site:
+    """The body takes `carries` carries, a row of each of the next `rows` inputs, then the rest whole.
+
+    It returns the next carries, then values to stack.
+    """
+    inputs = [
+        x.with_shape((length, *x.shape)) if carries <= i < carries + rows else x for i, x in enumerate(body.input_specs)
+    ]
+    attrs = {"body": body, "carries": carries, "rows": rows, "length": length, "reverse": reverse}
+    return Site(SCAN, attrs, inputs)
+
+
+def while_site(body: Graph, max_iterations: int) -> Site:
+    """Runs `body` while the first carry is true. It takes the carries, then the other inputs.
+
+    The outputs are the carries, then the number of turns.
+    """
+    return Site(WHILE, {"body": body, "max_iterations": max_iterations}, body.input_specs)
+
+
+def counted_site(family: Callable[[int], Graph]) -> Site:
+    """Takes a count, and runs `family(count)` on the other inputs; all have the same signature.
+
+    Once a While has run it is a Scan of known length. This op is how its gradient uses that.
+    """
+    sample = family(1)
+    return Site(COUNTED, {"family": family, "results": sample.output_specs}, [COUNT, *sample.input_specs])

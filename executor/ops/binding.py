@@ -1,0 +1,190 @@
+"""Checks a call of an op and decides its dtypes. The client and the service share this, and its caches."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tapewire.executor.ops.attrs import REQUIRED
+from tapewire.executor.ops.record import OPS, Op, Role, Site
+from tapewire.executor.ops.spec import Spec, spec_of
+from tapewire.wire.commands import Literal
+from tapewire.wire.dtypes import BOOL, INT64, Array, DType
+from tapewire.wire.errors import InvalidArgumentError, NotFoundError, TapewireError, shown, suggestion
+from tapewire.wire.literals import read_literal
+from tapewire.wire.parsing import as_literal
+
+_CACHE_ENTRIES = 8192
+_CACHED_KEY_SIZE = 512
+
+
+class Binding(msgspec.Struct):
+    """A site, and what must happen to a call's inputs before they suit it."""
+
+    site: Site
+    # (position, spec, value) of each literal, already in the site's dtype.
+    constants: tuple[tuple[int, Spec, Array], ...]
+    # (position, Cast site) of each tensor that promotes.
+    casts: tuple[tuple[int, Site], ...]
+    # A public op of one small output, with no cast, variable or random key.
+    plain: bool
+
+
+# Hot paths look here first, by (name, attrs and repr(attrs) or None, *operands), and call `bind` on a miss.
+# Only specs, and numbers other than zero, may be used in such a key: 0.0 == -0.0 and 1 == True.
+BINDINGS: dict[tuple[Any, ...], Binding] = {}
+_sites: dict[tuple[Any, ...], Site] = {}
+
+
+def public_op(name: str) -> Op:
+    if name not in OPS or name.startswith("_"):
+        known = (key for key in OPS if not key.startswith("_"))
+        raise NotFoundError(f"there is no op {shown(name)}{suggestion(name, known)}")
+    return OPS[name]
+
+
+def bind(name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Binding:
+    """Each operand is the Spec of a tensor, or a literal."""
+    key = _key(name, operands, attrs)
+    binding = BINDINGS.get(key) if key else None
+    if binding is None:
+        op = OPS[name]
+        try:
+            binding = _bind(op, operands, attrs or {})
+        except TapewireError as error:
+            raise error.within(op.name.lstrip("_")) from None
+        if key:
+            _remember(BINDINGS, key, binding)
+    return binding
+
+
+def site_for(name: str, inputs: Sequence[Spec], **attrs: Any) -> Site:
+    """For inputs whose dtypes already suit the op."""
+    return bind(name, inputs, attrs).site
+
+
+def check_call(op: Op, count: int, attrs: Mapping[str, Any], rank: int | None = None) -> dict[str, Any]:
+    """Checks what needs no shapes, and returns the canonical attributes."""
+    names = list(op.inputs)[op.draws :]
+    if count != len(names) and not (op.variadic and count > len(names)):
+        wanted = f"{'at least ' * op.variadic}{len(names)} input{'s' * (len(names) != 1)}"
+        raise InvalidArgumentError(f"takes {wanted} ({', '.join(names) or 'none'}), but {count} came.")
+    return check_attrs(op, attrs, rank)
+
+
+def check_attrs(op: Op, attrs: Mapping[str, Any], rank: int | None = None) -> dict[str, Any]:
+    for name in attrs:
+        if name not in op.attrs:
+            hint = suggestion(name, op.attrs) if op.attrs else "; it takes none."
+            raise InvalidArgumentError(f"there is no attribute {shown(name)}{hint}")
+    parsed = {}
+    for name, attr in op.attrs.items():
+        value = attrs.get(name)
+        if value is None or value == {}:  # R writes NULL as {}
+            value = attr.default
+        if value is REQUIRED:
+            raise InvalidArgumentError(f"the attribute '{name}' ({attr.type}) is required.")
+        try:
+            parsed[name] = None if value is None else attr.parse(value, rank)
+        except TapewireError as error:
+            raise InvalidArgumentError(f"the attribute '{name}' {error.detail}") from None
+    return parsed
+
+
+def _remember(cache: dict[tuple[Any, ...], Any], key: tuple[Any, ...], value: Any) -> None:
+    if len(cache) >= _CACHE_ENTRIES:
+        cache.clear()
+    cache[key] = value
+
+
+def _key(name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> tuple[Any, ...] | None:
+    key: list[Any] = [name, repr(attrs) if attrs else None]
+    for operand in operands:
+        kind = type(operand)
+        if kind is Spec or (kind in (float, int) and operand and operand == operand):
+            key.append(operand)
+        elif kind in (float, int, bool):
+            key.append(repr(operand))
+        else:
+            return None
+    return tuple(key) if len(key) + len(key[1] or "") <= _CACHED_KEY_SIZE else None
+
+
+def _bind(op: Op, operands: Sequence[Any], raw_attrs: Mapping[str, Any]) -> Binding:
+    check_call(op, len(operands) - op.draws, raw_attrs)
+    roles = op.roles(len(operands))
+    values = _read_literals(roles, operands)
+    given = [x if isinstance(x, Spec) else spec_of(x) for x in values]
+    inputs = _promote(op, roles, given)
+    attrs = check_attrs(op, raw_attrs, inputs[0].rank if inputs else 0)
+    key: tuple[Any, ...] = (op, repr(attrs), *inputs)
+    site = _sites.get(key)
+    if site is None:
+        site = Site(op, attrs, inputs)
+        if len(key) + len(key[1]) <= _CACHED_KEY_SIZE:
+            _remember(_sites, key, site)
+    constants, casts = [], []
+    for i, (value, wanted) in enumerate(zip(values, inputs, strict=True)):
+        if not isinstance(value, Spec):
+            constants.append((i, wanted, value.astype(wanted.dtype, copy=False)))
+        elif value is not wanted:
+            casts.append((i, site_for("Cast", [value], dtype=wanted.dtype_name)))
+    special = casts or op.multiple or op.updates or op.draws or op.name.startswith("_")
+    return Binding(site, tuple(constants), tuple(casts), site.quick and not special)
+
+
+def _read_literals(roles: list[tuple[str, Role]], operands: Sequence[Any]) -> list[Spec | Array]:
+    values = [x if isinstance(x, Spec) else as_literal(x) for x in operands]
+    typed = [
+        np.dtype(x.dtype)
+        for x, (_, role) in zip(values, roles, strict=True)
+        if role in (Role.OPERAND, Role.VARIABLE) and x.dtype is not None
+    ]
+    neighbour = functools.reduce(np.promote_types, typed) if typed else None
+    result: list[Spec | Array] = []
+    for value, (name, role) in zip(values, roles, strict=True):
+        try:
+            if isinstance(value, Spec):
+                result.append(value)
+            elif role is Role.INDEX:
+                result.append(read_literal(value, INT64))
+            else:
+                result.append(read_near(value, neighbour if role is Role.OPERAND else None))
+        except TapewireError as error:
+            raise error.within(f"input '{name}'") from None
+    return result
+
+
+def read_near(literal: Literal, neighbour: DType | None) -> Array:
+    """An untyped literal takes its neighbour's dtype where its values fit."""
+    if neighbour is not None and neighbour != BOOL:
+        try:
+            return read_literal(literal, neighbour)
+        except InvalidArgumentError:
+            pass
+    return read_literal(literal)
+
+
+def _promote(op: Op, roles: list[tuple[str, Role]], given: list[Spec]) -> list[Spec]:
+    dtypes = []
+    for spec, (name, role) in zip(given, roles, strict=True):
+        if role is Role.CONDITION and spec.dtype != BOOL:
+            raise InvalidArgumentError(f"input '{name}' must be bool, but it is {spec.dtype}.")
+        if role is Role.INDEX and spec.dtype == BOOL:
+            raise InvalidArgumentError(f"input '{name}' must hold whole numbers, but it is bool.")
+        if role in (Role.OPERAND, Role.VARIABLE):
+            if op.updates and spec.dtype != given[0].dtype:
+                raise InvalidArgumentError(
+                    f"input '{name}' is {spec.dtype}, but the variable is {given[0].dtype}; Cast it first."
+                )
+            dtypes.append(spec.dtype)
+    if not dtypes:
+        return given
+    common = op.dtypes(functools.reduce(np.promote_types, dtypes))
+    if op.updates and common != given[0].dtype:
+        raise InvalidArgumentError(f"needs a float variable, but this one is {given[0].dtype}.")
+    return [
+        spec.with_dtype(common) if role is Role.OPERAND else spec for spec, (_, role) in zip(given, roles, strict=True)
+    ]

@@ -1,0 +1,216 @@
+"""NumPy's operators and indexing in terms of ops, shared by client tensors, formulas and gradient rules."""
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from tapewire.executor.ops.spec import Spec
+from tapewire.wire.dtypes import BOOL, INT64, DType, Shape
+from tapewire.wire.errors import InvalidArgumentError, shown
+from tapewire.wire.literals import read_value
+
+
+def _binary(name: str) -> tuple[Any, Any]:
+    return (
+        lambda self, other: self._op(name, (self, other), None),
+        lambda self, other: self._op(name, (other, self), None),
+    )
+
+
+class Operand:
+    """Anything that can stand as an op's input and knows how to issue more ops."""
+
+    __slots__ = ("_spec",)
+    _spec: Spec
+    # Has `array * tensor` come to `__rmul__`.
+    __array_ufunc__ = None
+
+    def _op(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> Shape:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._spec.rank
+
+    @property
+    def size(self) -> int:
+        return self._spec.size
+
+    @property
+    def T(self) -> Self:
+        return op("Transpose", self)  # type: ignore[no-any-return]
+
+    def reshape(self, *shape: int | Sequence[int]) -> Self:
+        return op("Reshape", self, shape=shape[0] if len(shape) == 1 else shape)  # type: ignore[no-any-return]
+
+    def astype(self, dtype: Any) -> Self:
+        return op("Cast", self, dtype=np.dtype(dtype).name)  # type: ignore[no-any-return]
+
+    __add__, __radd__ = _binary("AddV2")
+    __sub__, __rsub__ = _binary("Sub")
+    __mul__, __rmul__ = _binary("Mul")
+    __truediv__, __rtruediv__ = _binary("RealDiv")
+    __floordiv__, __rfloordiv__ = _binary("FloorDiv")
+    __mod__, __rmod__ = _binary("FloorMod")
+    __pow__, __rpow__ = _binary("Pow")
+    __and__, __rand__ = _binary("LogicalAnd")
+    __or__, __ror__ = _binary("LogicalOr")
+    __lt__ = _binary("Less")[0]
+    __le__ = _binary("LessEqual")[0]
+    __gt__ = _binary("Greater")[0]
+    __ge__ = _binary("GreaterEqual")[0]
+    __eq__ = _binary("Equal")[0]
+    __ne__ = _binary("NotEqual")[0]
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Self:
+        return self._op("Neg", (self,), None)  # type: ignore[no-any-return]
+
+    def __pos__(self) -> Self:
+        return self
+
+    def __abs__(self) -> Self:
+        return self._op("Abs", (self,), None)  # type: ignore[no-any-return]
+
+    def __invert__(self) -> Self:
+        return self._op("LogicalNot", (self,), None)  # type: ignore[no-any-return]
+
+    def __matmul__(self, other: Any) -> Self:
+        return matmul(self, other)  # type: ignore[no-any-return]
+
+    def __rmatmul__(self, other: Any) -> Self:
+        return matmul(other, self)  # type: ignore[no-any-return]
+
+    def __getitem__(self, index: Any) -> Self:
+        return _index(self, index if type(index) is tuple else (index,))  # type: ignore[no-any-return]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(len(self)))
+
+
+def op(name: str, *operands: Any, **attrs: Any) -> Any:
+    """Any op by name, issued through the first operand that is a tensor."""
+    for operand in operands:
+        if isinstance(operand, Operand):
+            return operand._op(name, operands, attrs or None)
+    raise InvalidArgumentError(f"{name}: at least one input must be a tensor, to say where the op runs.")
+
+
+def matmul(a: Any, b: Any) -> Any:
+    """`a @ b`: a vector is a row on the left and a column on the right, and leading axes broadcast."""
+    if not isinstance(a, Operand):
+        a = _beside(b, a)
+    elif not isinstance(b, Operand):
+        b = _beside(a, b)
+    if a.ndim == 2 == b.ndim:
+        return a._op("MatMul", (a, b), None)
+    if 0 in (a.ndim, b.ndim):
+        raise InvalidArgumentError(f"@ needs vectors or matrices, but the shapes are {a.shape} and {b.shape}.")
+    left, right = a.reshape(1, a.size) if a.ndim == 1 else a, b.reshape(b.size, 1) if b.ndim == 1 else b
+    product = op("MatMul" if left.ndim == 2 == right.ndim else "BatchMatMulV2", left, right)
+    added = [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]
+    return op("Squeeze", product, axis=added) if added else product
+
+
+def _beside(tensor: Any, literal: Any) -> Any:
+    if not isinstance(tensor, Operand):
+        raise InvalidArgumentError("@: at least one side must be a tensor, to say where the op runs.")
+    if isinstance(literal, list | tuple) and tensor._spec.is_float:
+        literal = {"value": literal, "dtype": tensor._spec.dtype_name}
+    return tensor._op("Identity", (literal,), None)
+
+
+def _whole(value: Any) -> int:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise InvalidArgumentError(f"an index or a slice bound must be a whole number, but one is {shown(value)}.")
+    return operator.index(value)
+
+
+def _index(x: Any, items: tuple[Any, ...]) -> Any:
+    used = sum(item is not None and item is not ... for item in items)
+    if used > x.ndim or sum(item is ... for item in items) > 1:
+        raise InvalidArgumentError(f"{used} indices came for the shape {list(x.shape)}; that is too many.")
+    cuts: list[slice] = []
+    shape: list[int] = []
+    lookups: dict[int, Any] = {}
+    # NumPy counts an integer as a lookup once there is another; that decides the order of the axes.
+    picking = [i for i, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))]
+    for item in items if any(item is ... for item in items) else (*items, ...):
+        if item is None:
+            shape.append(1)
+            continue
+        for entry in [slice(None)] * (x.ndim - used) if item is ... else [item]:
+            size = x.shape[len(cuts)]
+            if isinstance(entry, slice):
+                bounds = [v if v is None else _whole(v) for v in (entry.start, entry.stop, entry.step)]
+                cuts.append(slice(*bounds))
+                shape.append(len(range(size)[cuts[-1]]) if bounds[2] != 0 else 0)
+            elif isinstance(entry, Operand | list | tuple | np.ndarray):
+                lookups[len(shape)] = _positions(entry, size)
+                cuts.append(slice(None))
+                shape.append(size)
+            else:
+                start = int(_positions(_whole(entry), size))
+                cuts.append(slice(start, start + 1))
+    if any(cut != slice(None) for cut in cuts):
+        begin, end, steps = zip(
+            *((cut.start, cut.stop, 1 if cut.step is None else cut.step) for cut in cuts), strict=True
+        )
+        x = op("StridedSlice", x, begin=begin, end=end, strides=steps)
+    if list(x.shape) != shape:
+        x = x.reshape(shape)
+    return _look_up(x, lookups, picking[-1] - picking[0] < len(picking)) if lookups else x
+
+
+def _positions(index: Any, size: int) -> Any:
+    """Indices with the negative ones counted from the end."""
+    is_tensor = isinstance(index, Operand)
+    literal = index.tolist() if isinstance(index, np.ndarray) else index
+    if (index if is_tensor else read_value(literal)).dtype == BOOL:
+        raise InvalidArgumentError("a bool mask cannot index, as shapes must be known ahead; use where().")
+    if is_tensor:
+        wide = index if index._spec.is_float else index.astype(INT64)
+        return op("SelectV2", (wide < 0) & (wide >= -size), wide + size, wide)
+    positions = read_value(literal, INT64)
+    if (outside := positions[(positions < -size) | (positions >= size)]).size:
+        raise InvalidArgumentError(f"the index {outside[0]} is out of range for an axis of size {size}.")
+    return positions % max(size, 1)
+
+
+def _look_up(x: Any, lookups: dict[int, Any], adjacent: bool) -> Any:
+    axes = list(lookups)
+    indices = [i if isinstance(i, Operand) else {"value": i.tolist(), "shape": list(i.shape)} for i in lookups.values()]
+    if len(axes) == 1 and adjacent:
+        return op("GatherV2", x, indices[0], axis=axes[0])
+    # Several lookups pair up element by element: they are one lookup along their axes flattened.
+    flat: Any = 0
+    for axis, index in zip(axes, indices, strict=True):
+        valid = x._op("Range", (), {"limit": x.shape[axis], "dtype": "int64"})
+        flat = flat * x.shape[axis] + op("GatherV2", valid, index)
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    place = axes[0] if adjacent else 0
+    before, after = others[:place], others[place:]
+    merged = [
+        *(x.shape[a] for a in before),
+        math.prod(x.shape[a] for a in axes),
+        *(x.shape[a] for a in after),
+    ]
+    return op("GatherV2", op("Transpose", x, perm=before + axes + after).reshape(merged), flat, axis=place)

@@ -1,0 +1,77 @@
+"""Random draws. Each is a pure function of a key, so a backward pass can repeat it exactly."""
+
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapewire.executor.ops import attrs
+from tapewire.executor.ops.record import Kernel, Role, Site, define, per_element
+from tapewire.executor.ops.spec import Spec, spec
+from tapewire.wire.dtypes import FLOAT16, FLOAT32, INT64, Array, DType, Shape
+from tapewire.wire.errors import InvalidArgumentError
+
+# The stream's seed, the number of the op or call in that stream, and the number of the draw in that call.
+KEY = spec(INT64, [3])
+NEXT_DRAW = {"value": [0, 0, 1], "dtype": "int64"}
+
+
+class RandomStream:
+    def __init__(self, seed: int | None = None, position: int = 0) -> None:
+        self.seed = secrets.randbits(63) if seed is None else seed
+        self.position = position
+
+    def next_key(self) -> Array:
+        self.position += 1
+        return np.array([self.seed, self.position, 0], INT64)
+
+
+def seeded_key(seed: int) -> Array:
+    return np.array([seed, 0, 0], INT64)
+
+
+def _infer(key: Spec, shape: Shape, dtype: DType, seed: int | None) -> Spec:
+    if dtype.kind != "f":
+        raise InvalidArgumentError(f"the attribute 'dtype' must be a float dtype, but it is {dtype}.")
+    return spec(dtype, shape)
+
+
+def _drawing(method: str) -> Callable[[Site], Kernel]:
+    def make(site: Site) -> Kernel:
+        result = site.outputs[0]
+
+        def kernel(key: Array, out: Array | None = None) -> Any:
+            seed, position, draw = key.view(np.uint64).tolist()
+            bits = np.random.Philox(key=np.array([seed, position], np.uint64), counter=draw << 192)
+            sample = getattr(np.random.Generator(bits), method)
+            if result.dtype != FLOAT16:
+                return sample(result.shape, result.dtype, out)
+            wide = sample(result.shape, FLOAT32)
+            # Rounding to the nearest float16 could reach 1.
+            return (np.floor(wide * 2048) / 2048 if method == "random" else wide).astype(FLOAT16)
+
+        return kernel
+
+    return make
+
+
+for _name, _what, _method in (
+    ("RandomUniform", "Uniform draws from [0, 1)", "random"),
+    ("RandomNormal", "Standard normal draws", "standard_normal"),
+):
+    define(
+        _name,
+        f"{_what}. With `seed` they are always the same; without, they come from the context's stream.",
+        {"key": Role.FREE},
+        _infer,
+        _drawing(_method),
+        attrs={
+            "shape": attrs.integers(0),
+            "dtype": attrs.DTYPE.optional("float64"),
+            "seed": attrs.integer().optional(),
+        },
+        cost=lambda site: 15_000 + per_element(10)(site),
+        draws=True,
+        differentiable=False,
+    )

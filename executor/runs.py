@@ -1,0 +1,139 @@
+"""A run is a sequence of queued ops that crosses to a kernel thread once.
+
+The scheduler gives every op its buffers beforehand, so the thread only computes.
+"""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from tapewire.executor.buffers import Buffer
+from tapewire.executor.handles import Handle
+from tapewire.executor.kernels import Budget, Routine, Work, compute, failure
+from tapewire.executor.ops.record import Site
+from tapewire.wire.dtypes import Array
+from tapewire.wire.errors import AbortedError, CancelledError, TapewireError
+
+# (input, output) pairs: the output is the next value of the variable that the input was read from.
+Updates = tuple[tuple[int, int], ...]
+
+
+class Node:
+    """A queued op."""
+
+    __slots__ = (
+        *("arena", "cancelled", "cost", "epoch", "error", "gate", "inputs", "lane", "next_gate", "order"),
+        *("outputs", "outs", "owned", "routine", "site", "staged", "updates", "waiting"),
+    )
+
+    def __init__(self, site: Site, inputs: list[Handle], updates: Updates, lane: Any, epoch: int) -> None:
+        self.site = site
+        self.inputs = inputs
+        self.updates = updates
+        self.lane = lane
+        self.epoch = epoch
+        self.routine: Routine | None = site.op.routine(site) if site.op.routine else None
+        self.cost = self.routine.cost if self.routine else site.cost
+        self.outputs: list[Handle] = []
+        # For each output, its buffer if it is large and no view.
+        self.owned: list[Buffer | None] = []
+        self.outs: list[Array | None] = []
+        self.arena: Array | None = None
+        # Under `abort` each op waits for the one before it, through a token that carries the verdict.
+        self.gate: Handle | None = None
+        self.next_gate: Handle | None = None
+        self.order = 0
+        self.waiting = 0
+        self.staged = False
+        self.cancelled = False
+        self.error: TapewireError | None = None
+
+    def __lt__(self, other: "Node") -> bool:
+        return self.order < other.order
+
+    def awaited(self) -> list[Handle]:
+        return self.inputs if self.gate is None else [*self.inputs, self.gate]
+
+    def produced(self) -> list[Handle]:
+        return self.outputs if self.next_gate is None else [*self.outputs, self.next_gate]
+
+    def doomed(self) -> TapewireError | None:
+        if self.cancelled:
+            return CancelledError(f"{self.site.op.name.lstrip('_')} was cancelled before it finished.")
+        if self.gate is not None and self.gate.error is not None:
+            return self.gate.error
+        for handle in self.inputs:
+            if handle.error is not None:
+                return handle.error
+        return None
+
+
+class Run:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.cost = 0.0
+        # How many of each buffer's users are in this run.
+        self.uses: Counter[Buffer] = Counter()
+        # Buffers that nothing will read after the ops staged so far, by size class.
+        self.spare: dict[int, list[Buffer]] = {}
+        self.kernels_run = 0
+
+    def work(self, budget: Budget) -> Work[None]:
+        for node in self.nodes:
+            error = node.doomed()
+            if error is None:
+                self.kernels_run += 1
+                try:
+                    results = yield from _compute(node, budget)
+                except Exception as raised:
+                    error = failure(node.site, raised)
+                else:
+                    for handle, result in zip(node.outputs, results, strict=True):
+                        handle.array = result
+            if error is not None:
+                _fail(node, error)
+
+
+def _compute(node: Node, budget: Budget) -> Work[list[Array]]:
+    arrays = [handle.array for handle in node.inputs]
+    if node.routine is None:
+        return (yield from compute(node.site, arrays, node.outs, budget.threads))
+    work = node.routine.run(arrays, node.outs, node.arena, budget)
+    try:
+        parts = next(work)
+        while True:
+            if parts is None and node.cancelled:
+                raise CancelledError("the loop was cancelled between two iterations.")
+            try:
+                yield parts
+            except Exception as error:
+                parts = work.throw(error)
+            else:
+                parts = next(work)
+    except StopIteration as done:
+        results: list[Array] = done.value
+        return results
+
+
+def _fail(node: Node, error: TapewireError) -> None:
+    node.error = error
+    old_values = {output: node.inputs[position] for position, output in node.updates}
+    for k, (handle, out) in enumerate(zip(node.outputs, node.outs, strict=True)):
+        old = old_values.get(k)
+        if old is None or old.error is not None:
+            handle.error = (old and old.error) or error
+        elif handle.buffer is None:
+            handle.array = old.array
+        elif out is None:  # there was no memory even to keep the old value in
+            handle.error = error
+        else:
+            if not np.may_share_memory(out, old.array):
+                np.copyto(out, old.array)
+            handle.array = out
+    if node.gate is not None and node.next_gate is not None:
+        node.next_gate.error = node.gate.error
+        if node.gate.error is None and not isinstance(error, CancelledError):
+            node.next_gate.error = AbortedError(
+                f"this op was skipped, as all are until the next sync, after a failure: {error.detail}"
+            )
