@@ -1,0 +1,1 @@
+"""Tapes, backward passes, gradient rules, and the tracing of functions."""

@@ -1,0 +1,201 @@
+"""The commands that ask a tape for derivatives."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tapewire.executor.dispatcher import Dispatcher
+from tapewire.executor.graph import Tracer
+from tapewire.executor.graph_ops import call_site
+from tapewire.executor.handles import CONSTANT_KEY, Handle
+from tapewire.executor.ops.binding import site_for
+from tapewire.executor.ops.flow import explain_null
+from tapewire.executor.ops.spec import Spec
+from tapewire.gradients import products
+from tapewire.gradients.backward import Steps, Totals, find_path, walk
+from tapewire.gradients.graphs import Sparse
+from tapewire.gradients.names import Names
+from tapewire.gradients.tape import Tape, release
+from tapewire.gradients.workspace import Workspace
+from tapewire.wire import commands
+from tapewire.wire.errors import InvalidArgumentError, TapewireError
+from tapewire.wire.literals import read_literal
+from tapewire.wire.parsing import as_literal
+from tapewire.wire.replies import NullReason
+
+MaybeHandles = list[Handle | None]
+
+
+class Derived(NamedTuple):
+    ids: Sequence[str]
+    handles: MaybeHandles
+    reasons: list[NullReason | None]
+
+
+class _Question(NamedTuple):
+    command: commands.Derivative
+    tape: Tape
+    targets: list[Handle]
+    sources: list[Handle]
+
+    def specs(self) -> list[Spec]:
+        """Of the answers."""
+        match self.command:
+            case commands.Jvp():
+                return [target.spec for target in self.targets]
+            case commands.Jacobian():
+                leading = self.targets
+            case commands.Hessian():
+                leading = self.sources
+            case _:
+                return [source.spec for source in self.sources]
+        return [b.spec.with_shape(a.spec.shape + b.spec.shape) for a in leading for b in self.sources]
+
+    def explain(self, position: int, found: MaybeHandles) -> NullReason:
+        targets, sources = self.targets, self.sources
+        if isinstance(self.command, commands.Jvp):
+            targets = [targets[position]]
+        elif isinstance(self.command, commands.Hessian):
+            row, column = divmod(position, len(sources))
+            sources = [sources[row if found[row * (len(sources) + 1)] is None else column]]
+        else:
+            sources = [sources[position]]
+        keys = [target.key for target in targets]
+        reasons = [explain_null(self.tape.entries, keys, s.key, s.spec, self.tape.watches(s.key)) for s in sources]
+        return max(
+            reasons,
+            key=lambda why: why.reason == "cut",
+            default=NullReason("unrelated", "there is no source."),
+        )
+
+
+def derive(space: Workspace, command: commands.Derivative) -> Steps[Derived]:
+    what = str(command.__struct_config__.tag)
+    tape = space.tapes.usable(command.tape)
+    targets, sources = ([space.names.tensor(x) for x in ids] for ids in (command.targets, command.sources))
+    question = _Question(command, tape, targets, sources)
+    if not isinstance(command, commands.Gradient | commands.Jvp) and len(targets) != 1:
+        raise InvalidArgumentError(f"{what} takes one target, but {len(targets)} came.")
+    if isinstance(command, commands.Hessian | commands.Hvp) and targets[0].spec.rank:
+        raise InvalidArgumentError(f"{what} needs a scalar target, but its shape is {list(targets[0].spec.shape)}.")
+    specs = question.specs()
+    ids = space.names.for_outputs(command.outputs, len(specs), what)
+    space.surroundings.require(what, sum(spec.nbytes for spec in specs), space.names.held_by(ids))
+
+    with space.tapes.not_recording(tape):
+        if isinstance(command, commands.Gradient):
+            found, reasons, token = yield from _gradient(space, question, command.output_gradients)
+        else:
+            found, reasons, token = _traced(space, question, ids)
+        results = []
+        for handle, spec in zip(found, specs, strict=True):
+            value = handle or (space.dispatcher.full(spec, 0) if command.unconnected == "zero" else None)
+            # Always a new tensor, as one rule's result may be another's; and one that fails if a target does.
+            operands = ("_After", value, token) if token else ("Identity", value)
+            results.append(value and space.dispatcher.op(*operands))
+    nulls = [name for name, result in zip(ids, results, strict=True) if not result and name in space.names.bound]
+    named = {name: result for name, result in zip(ids, results, strict=True) if result}
+    space.bind_results(list(named), list(named.values()), nulls)
+    for handle in filter(None, found):
+        handle.drop()
+    return Derived(ids, results, reasons)
+
+
+# The derivatives, each held once; why the null ones are; and a token if a target may yet fail.
+_Found = tuple[MaybeHandles, list[NullReason | None], Handle | None]
+
+
+def _gradient(space: Workspace, question: _Question, given: list[Any] | None) -> Steps[_Found]:
+    _, tape, targets, sources = question
+    dispatcher = space.dispatcher
+    seeds = _directions(space.names, "output_gradients", [None] * len(targets) if given is None else given, targets)
+    wanted = {source.key for source in sources if source.spec.is_float}
+    path = yield from find_path(tape.entries, [target.key for target in targets], wanted)
+    token = _token(dispatcher, targets)
+    # Explaining a null needs only the entries' keys, which outlive what the entries kept.
+    record = Tape()
+    record.entries, record.seen = tape.entries, tape.seen
+    if not tape.persistent:
+        on_path = {id(entry) for entry, _ in path} if len(path) < len(tape.entries) else None
+        entries = tape.take_entries()
+        release(entry for entry in (entries if on_path is not None else ()) if id(entry) not in (on_path or ()))
+    totals = Totals(dispatcher)
+    try:
+        for target, seed in zip(targets, seeds, strict=True):
+            if target.spec.is_float:
+                totals.seed(target.key, _as(dispatcher, seed, target) if seed else dispatcher.full(target.spec, 1))
+        yield from walk(path, totals, wanted, consume=not tape.persistent)
+        found = [totals.get(source.key) for source in sources]
+        for handle in filter(None, found):
+            handle.hold()
+    finally:
+        totals.close()
+    return found, _reasons(question._replace(tape=record), found), token
+
+
+def _traced(space: Workspace, question: _Question, ids: Sequence[str]) -> _Found:
+    """These are traced into one graph, so their size is known, and checked, before anything is computed."""
+    command, tape, targets, sources = question
+    tracer = Tracer()
+    inner = Dispatcher(tracer)
+    if isinstance(command, commands.Jvp | commands.Hvp):
+        given = _directions(space.names, "tangents", command.tangents, sources)
+        pairs = zip(given, sources, strict=True)
+        tangents = [_as(inner, tangent, x) if tangent else inner.full(x.spec, 0) for tangent, x in pairs]
+        if isinstance(command, commands.Jvp):
+            results = products.jvp(inner, tape.entries, targets, sources, tangents)
+        else:
+            results = products.hvp(inner, tape, targets[0], sources, sources, tangents)
+    elif isinstance(command, commands.Jacobian):
+        results = products.jacobian(inner, tape.entries, targets[0], sources, command.mode)
+    else:
+        results = products.hessian(inner, tape, targets[0], sources)
+    graph = Sparse.of(tracer, results)
+    space.dispatcher.backend.admit(call_site(graph.graph), [], space.names.held_by(ids))
+    found = graph.call(space.dispatcher, tracer.captured)
+    for handle in filter(None, found):
+        handle.hold()
+    reasons = _reasons(question, found)
+    if not tape.persistent:
+        tape.close()
+    return found, reasons, _token(space.dispatcher, targets)
+
+
+def _reasons(question: _Question, found: MaybeHandles) -> list[NullReason | None]:
+    if question.command.unconnected == "zero":
+        return [None] * len(found)
+    return [None if handle else question.explain(i, found) for i, handle in enumerate(found)]
+
+
+def _token(dispatcher: Dispatcher, targets: Sequence[Handle]) -> Handle | None:
+    unsure = [target for target in targets if target.waiters is not None or target.error is not None]
+    if not unsure:
+        return None
+    return dispatcher.backend.apply(site_for("_Done", [target.spec for target in unsure]), unsure)[0]
+
+
+def _as(dispatcher: Dispatcher, direction: Handle, like: Handle) -> Handle:
+    return direction if direction.spec is like.spec else dispatcher.op("Cast", direction, dtype=like.spec.dtype_name)
+
+
+def _directions(names: Names, field: str, given: Sequence[Any], likes: Sequence[Handle]) -> MaybeHandles:
+    """Output gradients or tangents: an id, a literal or null for each tensor, in that tensor's shape."""
+    if len(given) != len(likes):
+        raise InvalidArgumentError(f"'{field}' must have {len(likes)} entries, but it has {len(given)}.")
+    return [
+        None if operand is None else direction(names, f"{field}[{i}]", operand, like.spec)
+        for i, (operand, like) in enumerate(zip(given, likes, strict=True))
+    ]
+
+
+def direction(names: Names, place: str, operand: Any, like: Spec) -> Handle:
+    try:
+        if isinstance(operand, str):
+            handle = names.tensor(operand)
+        else:
+            array = read_literal(as_literal(operand), like.dtype if like.is_float else None)
+            handle = Handle(like.with_dtype(array.dtype).with_shape(array.shape), CONSTANT_KEY, array)
+        if handle.spec.shape != like.shape:
+            raise InvalidArgumentError(f"the shape is {list(handle.spec.shape)}, but must be {list(like.shape)}.")
+    except TapewireError as error:
+        raise error.within(place) from None
+    return handle

@@ -1,0 +1,1 @@
+"""Functions and formulas: definitions, traced into graphs once per signature."""

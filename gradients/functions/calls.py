@@ -1,0 +1,62 @@
+"""Resolves a Call, If, While or Scan command to a graph and its arguments."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapewire.executor.handles import CONSTANT_KEY, Handle
+from tapewire.executor.ops.binding import check_attrs, read_near
+from tapewire.executor.ops.record import Op
+from tapewire.executor.ops.spec import spec_of
+from tapewire.gradients.functions.control import If, Scan, While
+from tapewire.gradients.functions.tracing import Specialised, Surroundings, Traceable
+from tapewire.wire.dtypes import BOOL, DTYPES
+from tapewire.wire.errors import TapewireError
+from tapewire.wire.literals import read_literal
+from tapewire.wire.parsing import as_literal
+
+
+def callee(op: Op, raw_attrs: Mapping[str, Any], find: Callable[[str], Traceable]) -> Traceable:
+    try:
+        attrs = check_attrs(op, raw_attrs)
+        parts = [find(value) if op.attrs[name].type == "function" else value for name, value in attrs.items()]
+    except TapewireError as error:
+        raise error.within(op.name) from None
+    first: Traceable = parts[0]
+    if op.name == "Call":
+        return first
+    build: Callable[..., Traceable] = {"If": If, "While": While, "Scan": Scan}[op.name]
+    return first.uses.get((op, *parts), lambda: build(*parts))
+
+
+def resolve_call(
+    op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], where: Surroundings
+) -> tuple[Specialised, list[Handle]]:
+    function = callee(op, attrs, where.function)
+    arguments = arguments_for(function, operands)
+    return function.specialised(tuple(x.spec for x in arguments)), arguments
+
+
+def arguments_for(function: Traceable, operands: Sequence[Any]) -> list[Handle]:
+    return [x if type(x) is Handle else _literal(function, operands, i) for i, x in enumerate(operands)]
+
+
+def _literal(function: Traceable, operands: Sequence[Any], position: int) -> Handle:
+    """It takes its parameter's dtype, or else that of the tensors beside it."""
+    try:
+        literal = as_literal(operands[position])
+        if declared := function.dtype_of(position):
+            array = read_literal(literal, DTYPES[declared])
+        else:
+            dtypes = [x.spec.dtype for x in operands if type(x) is Handle]
+            first = literal.value
+            while isinstance(first, list) and first:
+                first = first[0]
+            array = read_near(
+                literal, BOOL if type(first) is bool else functools.reduce(np.promote_types, dtypes, BOOL)
+            )
+    except TapewireError as error:
+        raise error.within(f"{function.name}: input {position}") from None
+    return Handle(spec_of(array), CONSTANT_KEY, array)

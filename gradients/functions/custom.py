@@ -1,0 +1,53 @@
+"""Custom gradients: a function of the inputs and output gradients stands in for the derived rule."""
+
+from collections.abc import Sequence
+
+from tapewire.executor.graph import Graph
+from tapewire.executor.handles import Handle
+from tapewire.gradients.functions.tracing import STREAM, Trace, Traceable
+from tapewire.gradients.graphs import Sparse, gradient_placeholders, pull_back
+from tapewire.wire.errors import InvalidArgumentError, TapewireError
+
+
+def custom_gradient_graph(
+    function: Traceable,
+    gradient: Traceable,
+    returns: int,
+    graph: Graph,
+    present: Sequence[bool],
+    needs: Sequence[bool],
+) -> Sparse:
+    """Like `gradient_graph`. What the function captured is no input, so its gradient is still derived."""
+    key = (gradient, tuple(present), tuple(needs))
+    if key not in graph.notes:
+        count = len(graph.inputs) - len(function.captures)
+        trace = Trace(graph.input_specs[:count], function.captures)
+        inputs = [*trace.arguments, *trace.values()]
+        given = gradient_placeholders(trace.tracer, graph, present)
+        found: list[Handle | None] = [None] * len(inputs)
+        if any(needs[count:]):
+            found = pull_back(trace.tracer, graph, inputs, given, [False] * count + list(needs[count:]))
+        seeds = [
+            g or trace.dispatcher.full(spec, 0) for g, spec in zip(given, graph.output_specs[:returns], strict=False)
+        ]
+        try:
+            results = trace.call(gradient, [*trace.arguments, *seeds])
+            _check(trace, function, results)
+        except TapewireError as error:
+            raise error.within(f"the custom gradient {gradient.name!r} of {function.name!r}") from None
+        found[:count] = [result if needed else None for result, needed in zip(results, needs, strict=False)]
+        graph.notes[key] = Sparse.of(trace.tracer, found)
+    sparse: Sparse = graph.notes[key]
+    return sparse
+
+
+def _check(trace: Trace, function: Traceable, results: Sequence[Handle]) -> None:
+    if any(function.captures[i] is not STREAM for i in trace.written()):
+        raise InvalidArgumentError("it writes a variable, which a gradient must not.")
+    if len(results) != len(trace.arguments):
+        raise InvalidArgumentError(f"it returns {len(results)} gradient(s) for {len(trace.arguments)} input(s).")
+    for i, (result, argument) in enumerate(zip(results, trace.arguments, strict=True)):
+        if argument.spec.is_float and result.spec is not argument.spec:
+            raise InvalidArgumentError(
+                f"it returns {result.spec} for input {i}, which is {argument.spec}; dtype and shape must match."
+            )

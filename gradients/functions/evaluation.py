@@ -1,0 +1,139 @@
+"""A function's value and derivatives at a point, or at many, as one graph."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tapewire.executor.dispatcher import Dispatcher
+from tapewire.executor.handles import Handle
+from tapewire.gradients import products
+from tapewire.gradients.backward import backward
+from tapewire.gradients.functions.definition import Definition
+from tapewire.gradients.functions.tracing import Trace, Traceable, value_of
+from tapewire.gradients.graphs import scan
+from tapewire.gradients.tape import Tape
+from tapewire.wire.dtypes import Array
+from tapewire.wire.errors import InvalidArgumentError, shown, suggestion
+from tapewire.wire.replies import Evaluated
+
+
+class Wanted(NamedTuple):
+    wrt: tuple[str, ...]
+    hessian: bool = False
+    # The names that have a direction, if one was given.
+    along: tuple[str, ...] | None = None
+    weighted: bool = False
+    # The parameters that have a value for each point, along their first axis.
+    stacked: tuple[int, ...] = ()
+
+    def reply(self, arrays: Iterator[Array]) -> Evaluated:
+        reply = Evaluated(next(arrays), {name: next(arrays) for name in self.wrt})
+        if self.hessian:
+            reply.hessian = {a: {b: next(arrays) for b in self.wrt} for a in self.wrt}
+        if self.along is not None:
+            reply.jvp = next(arrays)
+            reply.hvp = dict(zip(self.wrt, arrays, strict=False)) or None
+        return reply
+
+
+def single_value(trace: Trace, dispatcher: Dispatcher, function: Definition, arguments: Sequence[Handle]) -> Handle:
+    call = function.specialised(tuple(x.spec for x in arguments))
+    if call.returns != 1:
+        raise InvalidArgumentError(f"a gradient needs a function of one output, but this one has {call.returns}.")
+    if written := call.written_variables():
+        raise InvalidArgumentError(
+            f"the function {function.name!r} writes the variable {written[0].name!r}, and this request must "
+            "change nothing; run it with Call."
+        )
+    return call.issue(dispatcher, arguments, trace)[0]
+
+
+def source_named(trace: Trace, function: Definition, given: Mapping[str, Handle], name: str) -> Handle:
+    """A parameter, or a tensor or variable that the function names."""
+    if name not in given and name not in function.named:
+        known = [*given, *function.named]
+        raise InvalidArgumentError(f"there is no input {shown(name)} to differentiate for{suggestion(name, known)}")
+    source = given[name] if name in given else value_of(trace.local(function.named[name]))
+    if not source.spec.is_float:
+        raise InvalidArgumentError(f"{shown(name)} is {source.spec.dtype}, and only floats have gradients.")
+    return source
+
+
+class Evaluation(Traceable):
+    """Takes the parameters, then the directions, then the output gradient. Its facts say which are null."""
+
+    def __init__(self, function: Definition, wanted: Wanted) -> None:
+        super().__init__(function.name, function.captures)
+        self._function = function
+        self._wanted = wanted
+
+    @classmethod
+    def of(cls, function: Definition, wanted: Wanted) -> Traceable:
+        return function.uses.get(wanted, lambda: cls(function, wanted))
+
+    def emit(self, trace: Trace) -> tuple[list[Handle], Any]:
+        return self._at_each_point(trace) if self._wanted.stacked else self._at_one_point(trace)
+
+    def _at_each_point(self, trace: Trace) -> tuple[list[Handle], Any]:
+        stacked, given = self._wanted.stacked, [*trace.arguments, *trace.values()]
+        rows = [x.spec.with_shape(x.spec.shape[1:]) if i in stacked else x.spec for i, x in enumerate(trace.arguments)]
+        call = Evaluation.of(self._function, self._wanted._replace(stacked=())).specialised(tuple(rows))
+        order = [*stacked, *(i for i in range(len(given)) if i not in stacked)]
+        # Every point sees the same random draws, so that they are values of one function.
+        body = call.graph.with_ends([call.graph.inputs[i] for i in order], call.graph.outputs[: call.returns])
+        length = given[stacked[0]].spec.shape[0]
+        return scan(trace.dispatcher, body, [given[i] for i in order], 0, len(stacked), length), call.facts
+
+    def _at_one_point(self, trace: Trace) -> tuple[list[Handle], Any]:
+        function, wanted, plain = self._function, self._wanted, trace.dispatcher
+        given = dict(zip(function.param_names, trace.arguments, strict=False))
+        extras = trace.arguments[len(given) :]
+        sources = [source_named(trace, function, given, name) for name in wanted.wrt]
+        moved = [source_named(trace, function, given, name) for name in wanted.along or ()]
+        tangents = [
+            _like(plain, f"direction[{name!r}]", t, x)
+            for name, t, x in zip(wanted.along or (), extras, moved, strict=False)
+        ]
+        tape = Tape()
+        for source in sources + moved:
+            tape.watch(source)
+        recording = Dispatcher(trace.tracer, [tape])
+        target = value = single_value(trace, recording, function, list(given.values()))
+        if wanted.weighted:
+            weights = _like(plain, "output_gradient", extras[-1], value)
+            target = recording.op("Sum", recording.op("_Chain", weights, value))
+        if wanted.hessian and target.spec.rank:
+            raise InvalidArgumentError(
+                f"a Hessian needs a scalar value, but this one has shape {list(value.spec.shape)}; "
+                "sum it, or give an output_gradient."
+            )
+
+        def or_zeros(
+            found: Sequence[Handle | None], leading: Sequence[Handle], trailing: Sequence[Handle]
+        ) -> list[Handle]:
+            specs = (b.spec.with_shape(a.spec.shape + b.spec.shape) for a in leading for b in trailing)
+            return [handle or plain.full(spec, 0) for handle, spec in zip(found, specs, strict=True)]
+
+        if target.spec.rank:
+            gradients = products.jacobian(plain, tape.entries, target, sources) if sources else []
+        else:
+            seeds = [(target.key, plain.full(target.spec, 1))] if target.spec.is_float else []
+            gradients = backward(plain, tape.entries, seeds, [source.key for source in sources])
+        results = [value, *or_zeros(gradients, [target], sources)]
+        if wanted.hessian:
+            results += or_zeros(products.hessian(plain, tape, target, sources), sources, sources)
+        if wanted.along is not None:
+            (change,) = products.jvp(plain, tape.entries, [value], moved, tangents)
+            results.append(change or plain.full(value.spec, 0))
+            if not target.spec.rank:
+                still = [plain.full(source.spec, 0) for source in sources]
+                found = products.hvp(plain, tape, target, sources, moved, tangents)
+                results += [product or zeros for product, zeros in zip(found, still, strict=True)]
+        return results, [gradient is None for gradient in gradients]
+
+
+def _like(dispatcher: Dispatcher, place: str, given: Handle, like: Handle) -> Handle:
+    if given.spec.shape != like.spec.shape:
+        raise InvalidArgumentError(
+            f"{place} has shape {list(given.spec.shape)}, but must have {list(like.spec.shape)}."
+        )
+    return dispatcher.op("Cast", given, dtype=like.spec.dtype_name if like.spec.is_float else "float64")

@@ -1,0 +1,188 @@
+"""Turns anything that can issue ops into a graph, once per signature.
+
+What a function uses from its context (tensors, variables, the random stream) are its captures. They are
+further inputs of its graph, and the new values of those it writes are further outputs. So a graph is pure,
+and a call writes all its variables or none.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from tapewire.executor.dispatcher import Dispatcher
+from tapewire.executor.graph import Graph, Tracer
+from tapewire.executor.graph_ops import call_site
+from tapewire.executor.handles import CONSTANT_KEY, Handle, Variable, new_key
+from tapewire.executor.ops.random import KEY, NEXT_DRAW
+from tapewire.executor.ops.record import Site
+from tapewire.executor.ops.spec import Spec, spec_of
+from tapewire.wire.dtypes import Array
+
+K = TypeVar("K")
+V = TypeVar("V")
+Capture: TypeAlias = Handle | Variable
+Signature: TypeAlias = tuple[Spec, ...]
+
+# Captured by whatever draws without a seed. Each call from outside gives it a fresh key.
+STREAM = Variable("(random stream)", Handle(KEY, new_key()), trainable=False)
+
+_PLANS_PER_FUNCTION = 32
+
+
+class Recent(Generic[K, V]):
+    """A cache that keeps the entries used most recently."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self.entries: OrderedDict[K, V] = OrderedDict()
+
+    def get(self, key: K, make: Callable[[], V]) -> V:
+        if key in self.entries:
+            self.entries.move_to_end(key)
+        else:
+            self.entries[key] = make()
+            if len(self.entries) > self._size:
+                self.entries.popitem(last=False)
+        return self.entries[key]
+
+
+class Surroundings(Protocol):
+    """What a workspace needs from the context it runs in, or from the trace that stands in for one."""
+
+    def function(self, name: str) -> "Traceable": ...
+
+    def local(self, capture: Capture) -> Capture:
+        """What stands for a function's capture here."""
+
+    def draw(self) -> Handle:
+        """The next key of the random stream."""
+
+    def adopt(self, array: Array, leaving: Sequence[Handle]) -> Handle: ...
+
+    def keep(self, identity: Site, source: Handle) -> Handle:
+        """A copy that belongs to the context, and so outlasts the scope that asks for it."""
+
+    def require(self, what: str, nbytes: int, leaving: Sequence[Handle]) -> None: ...
+
+
+class Trace:
+    """A graph under construction, with a stand-in for each capture."""
+
+    def __init__(
+        self,
+        signature: Sequence[Spec],
+        captures: Sequence[Capture],
+        functions: Mapping[str, "Traceable"] | None = None,
+    ) -> None:
+        self.tracer = Tracer()
+        self.dispatcher = Dispatcher(self.tracer)
+        self.arguments = [self.tracer.placeholder(spec) for spec in signature]
+        self._functions = functions or {}
+        self._first = {capture: self.tracer.placeholder(capture.spec) for capture in captures}
+        self._locals = {
+            capture: Variable(capture.name, first, capture.trainable) if isinstance(capture, Variable) else first
+            for capture, first in self._first.items()
+        }
+
+    def function(self, name: str) -> "Traceable":
+        return self._functions[name]
+
+    def local(self, capture: Capture) -> Capture:
+        return self._locals[capture]
+
+    def draw(self) -> Handle:
+        stream = self._locals[STREAM]
+        assert isinstance(stream, Variable)
+        key = stream.value
+        stream.advance(self.dispatcher.op("AddV2", key, NEXT_DRAW))
+        return key
+
+    def adopt(self, array: Array, leaving: Sequence[Handle]) -> Handle:
+        return self.dispatcher.op("Identity", Handle(spec_of(array), CONSTANT_KEY, array))
+
+    def keep(self, identity: Site, source: Handle) -> Handle:
+        return self.tracer.apply(identity, [source])[0]
+
+    def require(self, what: str, nbytes: int, leaving: Sequence[Handle]) -> None:
+        """Memory is checked when the graph is called."""
+
+    def values(self) -> list[Handle]:
+        """Of all the captures, as of now."""
+        return [value_of(local) for local in self._locals.values()]
+
+    def written(self) -> list[int]:
+        pairs = zip(self.values(), self._first.values(), strict=True)
+        return [i for i, (value, first) in enumerate(pairs) if value is not first]
+
+    def call(self, function: "Traceable", arguments: Sequence[Handle]) -> list[Handle]:
+        return function.specialised(tuple(x.spec for x in arguments)).issue(self.dispatcher, arguments, self)
+
+
+def value_of(capture: Capture) -> Handle:
+    return capture.value if isinstance(capture, Variable) else capture
+
+
+class Specialised(NamedTuple):
+    """A function for one signature. Its site takes the arguments, then the captures."""
+
+    site: Site
+    captures: Sequence[Capture]
+    returns: int
+    # The captures whose new values follow the returned ones.
+    written: Sequence[int]
+    # Whatever else the tracing found out.
+    facts: Any = None
+
+    @property
+    def graph(self) -> Graph:
+        graph: Graph = self.site.attrs["graph"]
+        return graph
+
+    def written_variables(self) -> list[Variable]:
+        written = (self.captures[i] for i in self.written)
+        return [capture for capture in written if isinstance(capture, Variable) and capture is not STREAM]
+
+    def issue(self, dispatcher: Dispatcher, arguments: Sequence[Handle], where: Surroundings) -> list[Handle]:
+        captures = [where.local(capture) for capture in self.captures]
+        updates = tuple((len(arguments) + i, self.returns + k) for k, i in enumerate(self.written))
+        outputs = dispatcher.apply(self.site, [*arguments, *map(value_of, captures)], updates)
+        for i, value in zip(self.written, outputs[self.returns :], strict=True):
+            variable = captures[i]
+            assert isinstance(variable, Variable)
+            variable.advance(value)
+        return outputs[: self.returns]
+
+
+class Traceable:
+    """A function, or something made of functions."""
+
+    def __init__(self, name: str, captures: Sequence[Capture]) -> None:
+        self.name = name
+        self.captures = list(dict.fromkeys(captures))
+        self.functions: dict[str, Traceable] = {}
+        self.plans: Recent[Signature, Specialised] = Recent(_PLANS_PER_FUNCTION)
+        # The loops, branches and evaluations that are built on this function.
+        self.uses: Recent[Any, Traceable] = Recent(_PLANS_PER_FUNCTION)
+
+    def dtype_of(self, position: int) -> str | None:
+        """The dtype that this argument is declared to have."""
+        return None
+
+    def emit(self, trace: Trace) -> tuple[list[Handle], Any]:
+        """Issues the ops on `trace.arguments`, and gives the results and any facts about them."""
+        raise NotImplementedError
+
+    def custom_gradient(self, returns: int) -> Any:
+        return None
+
+    def specialised(self, signature: Signature) -> Specialised:
+        return self.plans.get(signature, lambda: self._specialise(signature))
+
+    def _specialise(self, signature: Signature) -> Specialised:
+        trace = Trace(signature, self.captures, self.functions)
+        results, facts = self.emit(trace)
+        written, values = trace.written(), trace.values()
+        graph = trace.tracer.graph([*results, *(values[i] for i in written)])
+        return Specialised(
+            call_site(graph, self.custom_gradient(len(results))), self.captures, len(results), written, facts
+        )

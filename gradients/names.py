@@ -1,0 +1,115 @@
+"""A table of ids. A name holds its tensor's memory for as long as it is bound."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from tapewire.executor.buffers import Ledger
+from tapewire.executor.handles import Handle, Variable
+from tapewire.wire.commands import check_id
+from tapewire.wire.errors import (
+    AlreadyExistsError,
+    InvalidArgumentError,
+    NotFoundError,
+    TapewireError,
+    shown,
+    suggestion,
+)
+
+# What a name costs beside its data, so that a flood of tiny tensors meets the memory limit too.
+_NAME_BYTES = 256
+_serial = itertools.count(1)
+
+
+class Refused(NamedTuple):
+    """What a pipelined command leaves under its ids when it is refused, so that their users fail too."""
+
+    error: TapewireError
+
+
+Named: TypeAlias = Handle | Variable | Refused
+
+
+def _small_bytes(named: Named) -> int:
+    return _NAME_BYTES + (0 if isinstance(named, Refused) or named.spec.large else named.spec.nbytes)
+
+
+class Names:
+    """A scope's names shadow those of its `parent`, where variables live."""
+
+    def __init__(self, ledger: Ledger | None = None, parent: "Names | None" = None) -> None:
+        self.bound: dict[str, Named] = {}
+        self.parent = parent
+        self._ledger = ledger
+
+    def find(self, name: str) -> Handle | Variable:
+        named = self.bound.get(name)
+        if named is None and self.parent is not None:
+            named = self.parent.bound.get(name)
+        if named is None:
+            known = itertools.islice(itertools.chain(self.bound, self.parent.bound if self.parent else ()), 500)
+            raise NotFoundError(f"there is no tensor {shown(name)}{suggestion(name, known)}")
+        if isinstance(named, Refused):
+            raise named.error.with_fields()
+        return named
+
+    def tensor(self, name: str) -> Handle:
+        """A variable gives its value as of now."""
+        named = self.find(name)
+        return named.value if isinstance(named, Variable) else named
+
+    def invent(self) -> str:
+        while (name := f"_{next(_serial)}") in self.bound or (self.parent and name in self.parent.bound):
+            pass
+        return name
+
+    def for_outputs(self, ids: Sequence[str] | None, count: int, what: str) -> Sequence[str]:
+        """The ids that `count` new tensors will take, refused now if binding them would fail."""
+        if ids is None:
+            return [self.invent() for _ in range(count)]
+        if len(ids) != count:
+            raise InvalidArgumentError(f"{what} has {count} output(s), but 'outputs' holds {len(ids)} id(s).")
+        if count > 1 and len(set(ids)) != count:
+            raise InvalidArgumentError(f"{what}: 'outputs' holds an id twice: {shown(ids)}.")
+        for name in ids:
+            old = self.bound.get(name)
+            if old is None:
+                check_id(name)
+            elif type(old) is Variable:
+                raise AlreadyExistsError(f"{name!r} is a variable; update it with Assign, or release it first.")
+        return ids
+
+    def owner(self, name: str) -> "Names":
+        """The table from which this scope may release a name."""
+        if name in self.bound:
+            return self
+        if not isinstance(self.find(name), Variable) or self.parent is None:
+            raise NotFoundError(f"{shown(name)} is not in this scope but in the context; release it there.")
+        return self.parent
+
+    def held_by(self, names: Iterable[str]) -> list[Handle]:
+        return [named for name in set(names) if isinstance(named := self.bound.get(name), Handle)]
+
+    def bind(self, name: str, named: Named) -> None:
+        old = self.bound.get(name)
+        self.bound[name] = named
+        if not isinstance(named, Refused):
+            named.hold()
+        if self._ledger is not None:
+            self._ledger.promise(_small_bytes(named))
+        if old is not None:
+            self._let_go(old)
+
+    def release(self, names: Iterable[str]) -> None:
+        """All of them, or if one is unknown, none."""
+        for name, owner in {name: self.owner(name) for name in names}.items():
+            owner._let_go(owner.bound.pop(name))
+
+    def clear(self) -> None:
+        self.release(list(self.bound))
+
+    def _let_go(self, named: Named) -> None:
+        if not isinstance(named, Refused):
+            named.drop()
+        if self._ledger is not None:
+            self._ledger.promise(-_small_bytes(named))

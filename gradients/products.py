@@ -1,0 +1,133 @@
+"""Forward mode, Jacobians and Hessians, from a tape's entries.
+
+A backward pass is linear in its seeds. Traced once, it is a graph that gives any row of the Jacobian;
+its own gradient with respect to the seeds gives any column, and that is forward mode.
+All of these take a dispatcher that traces.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tapewire.executor.dispatcher import Dispatcher
+from tapewire.executor.graph import Tracer
+from tapewire.executor.handles import Handle
+from tapewire.executor.ops.flow import Entry, Trail
+from tapewire.executor.ops.spec import Spec
+from tapewire.gradients.backward import backward
+from tapewire.gradients.graphs import Sparse, gradient_graph, scan, spread
+from tapewire.gradients.tape import Tape
+
+Handles = Sequence[Handle]
+MaybeHandles = list[Handle | None]
+
+
+class _Linear(NamedTuple):
+    """A graph from some seeds, then the `fixed` tensors, to derivatives."""
+
+    graph: Sparse
+    fixed: Handles
+
+
+def _reverse(entries: Sequence[Entry], targets: Handles, sources: Handles) -> _Linear:
+    tracer = Tracer()
+    seeds = [(target.key, tracer.placeholder(target.spec)) for target in targets]
+    floats = [(key, seed) for key, seed in seeds if seed.spec.is_float]
+    found = backward(Dispatcher(tracer), entries, floats, [source.key for source in sources])
+    return _Linear(Sparse.of(tracer, found), tracer.captured)
+
+
+def _forward(reverse: _Linear, moving: Sequence[int]) -> _Linear:
+    """From tangents of the sources at the positions `moving`, in ascending order, to those of the targets."""
+    graph, connected = reverse.graph
+    seeds = graph.input_specs[: len(graph.inputs) - len(reverse.fixed)]
+    positions = [i for i, here in enumerate(connected) if here]
+    needs = [spec.is_float for spec in seeds] + [False] * len(reverse.fixed)
+    transposed = gradient_graph(graph, [i in moving for i in positions], needs)
+    tracer = Tracer()
+    dispatcher = Dispatcher(tracer)
+    tangents = [tracer.placeholder(graph.output_specs[positions.index(i)]) for i in moving]
+    found = transposed.call(dispatcher, [*(dispatcher.full(spec, 0) for spec in seeds), *reverse.fixed, *tangents])
+    return _Linear(Sparse.of(tracer, found[: len(seeds)]), tracer.captured)
+
+
+def _on_every_unit(dispatcher: Dispatcher, linear: _Linear, seed: Spec) -> MaybeHandles:
+    """The results for each unit seed in turn, stacked along a new first axis."""
+    graph, present = linear.graph
+    if seed.size == 1:
+        results = linear.graph.call(dispatcher, [dispatcher.full(seed, 1), *linear.fixed])
+        return [result and dispatcher.op("ExpandDims", result, axis=0) for result in results]
+    positions = dispatcher.op("Range", limit=seed.size, dtype="int64")
+    units = dispatcher.op("Equal", dispatcher.op("ExpandDims", positions, axis=1), positions)
+    units = dispatcher.op(
+        "Reshape", dispatcher.op("Cast", units, dtype=seed.dtype_name), shape=(seed.size, *seed.shape)
+    )
+    return spread(scan(dispatcher, graph, [units, *linear.fixed], 0, 1, seed.size), present)
+
+
+def jvp(
+    dispatcher: Dispatcher, entries: Sequence[Entry], targets: Handles, sources: Handles, tangents: Handles
+) -> MaybeHandles:
+    reverse = _reverse(entries, targets, sources)
+    moving = [i for i, connected in enumerate(reverse.graph.present) if connected]
+    forward = _forward(reverse, moving)
+    return forward.graph.call(dispatcher, [*(tangents[i] for i in moving), *forward.fixed])
+
+
+def jacobian(
+    dispatcher: Dispatcher, entries: Sequence[Entry], target: Handle, sources: Handles, mode: str = "auto"
+) -> MaybeHandles:
+    reverse = _reverse(entries, [target], sources)
+    moving = [i for i, connected in enumerate(reverse.graph.present) if connected]
+    # A column costs somewhat more than a row.
+    if mode == "reverse" or (mode == "auto" and target.spec.size <= 1.5 * sum(sources[i].spec.size for i in moving)):
+        blocks = _on_every_unit(dispatcher, reverse, target.spec)
+    else:
+        blocks = [None] * len(sources)
+        for i in moving:
+            (columns,) = _on_every_unit(dispatcher, _forward(reverse, [i]), sources[i].spec)
+            if columns is not None:
+                flat = dispatcher.op("Reshape", columns, shape=(sources[i].spec.size, target.spec.size))
+                blocks[i] = dispatcher.op("Cast", dispatcher.op("Transpose", flat), dtype=sources[i].spec.dtype_name)
+    return [
+        block and dispatcher.op("Reshape", block, shape=target.spec.shape + source.spec.shape)
+        for block, source in zip(blocks, sources, strict=True)
+    ]
+
+
+@contextmanager
+def recorded_gradient(
+    dispatcher: Dispatcher, trail: Trail, target: Handle, sources: Handles
+) -> Iterator[tuple[MaybeHandles, list[Entry]]]:
+    """A scalar's gradients, and the trail continued through their computation."""
+    continued = Tape()
+    continued.seen = trail.seen.copy()
+    try:
+        seeds = [(target.key, dispatcher.full(target.spec, 1))] if target.spec.is_float else []
+        found = backward(Dispatcher(dispatcher.backend, [continued]), trail.entries, seeds, [s.key for s in sources])
+        yield found, trail.entries + continued.entries
+    finally:
+        continued.close()
+
+
+def hessian(dispatcher: Dispatcher, trail: Trail, target: Handle, sources: Handles) -> MaybeHandles:
+    """Block (a, b) is at a * len(sources) + b. It is null only if a source has no gradient at all."""
+    blocks: MaybeHandles = []
+    with recorded_gradient(dispatcher, trail, target, sources) as (gradients, entries):
+        for a, gradient in zip(sources, gradients, strict=True):
+            row = jacobian(dispatcher, entries, gradient, sources, "reverse") if gradient else [None] * len(sources)
+            for b, other, block in zip(sources, gradients, row, strict=True):
+                zeros = b.spec.with_shape(a.spec.shape + b.spec.shape)
+                blocks.append(gradient and other and (block or dispatcher.full(zeros, 0)))
+    return blocks
+
+
+def hvp(
+    dispatcher: Dispatcher, trail: Trail, target: Handle, sources: Handles, moved: Handles, tangents: Handles
+) -> MaybeHandles:
+    """How the sources' gradients change as the tensors in `moved` go along their tangents."""
+    with recorded_gradient(dispatcher, trail, target, [*sources, *moved]) as (gradients, entries):
+        pairs = zip(gradients[len(sources) :], tangents, strict=True)
+        found = backward(dispatcher, entries, [(g.key, t) for g, t in pairs if g], [s.key for s in sources])
+    triples = zip(gradients, found, sources, strict=False)
+    return [gradient and (product or dispatcher.full(source.spec, 0)) for gradient, product, source in triples]

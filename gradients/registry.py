@@ -1,0 +1,95 @@
+"""The table of gradient rules.
+
+A rule is a function for each input, and its parameters' names declare what it needs:
+
+    g        the gradient of the first output       gs       those of all outputs, None where absent
+    x, y, z  the first three inputs                 inputs   all of them
+    out, aux the first two outputs                  outputs  all of them
+    site     attributes, dtypes and shapes          i        this input's position
+
+A tape keeps just the tensors that the functions of the watched inputs name. For an op of any number of
+inputs, the last function serves the rest. A function that names `needs` (a bool for each input) instead
+answers for all inputs at once, with a list. None, as a function or a result, is no gradient.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from tapewire.executor.dispatcher import Term
+from tapewire.executor.ops.record import OPS, Op, Site
+
+Partial: TypeAlias = Callable[..., Any]
+
+# The backward pass lays out a rule's arguments in this order, then the tensors that were kept.
+ARGUMENTS = ("g", "gs", "site", "i", "needs", "inputs", "outputs")
+_INPUTS, _OUTPUTS = ("x", "y", "z"), ("out", "aux")
+
+
+class AddInto(NamedTuple):
+    """A gradient that is zero almost everywhere, given as the way to add it to a running total."""
+
+    add: Callable[[Term], Term]
+
+
+class Rule(NamedTuple):
+    partials: Sequence[Partial | None]
+    # Raises what the rule would raise, before a tape is spent on it: (site, outputs reached, needs).
+    check: Callable[[Site, Sequence[bool], Sequence[bool]], object] | None
+
+
+RULES: dict[Op, Rule] = {}
+
+
+def define(op: str | Op, *partials: Partial | None, check: Any = None) -> None:
+    record = OPS[op] if isinstance(op, str) else op
+    if record in RULES:
+        raise ValueError(f"the gradient of {record.name} is defined twice")
+    if not record.differentiable:
+        raise ValueError(f"{record.name} is declared not differentiable")
+    for name in (name for partial in partials if partial for name in _parameters(partial)):
+        if name not in ARGUMENTS + _INPUTS + _OUTPUTS:
+            raise ValueError(f"the gradient of {record.name} has the unknown parameter {name}")
+    RULES[record] = Rule(partials, check)
+
+
+def _parameters(partial: Partial) -> Sequence[str]:
+    code = inspect.unwrap(partial).__code__
+    return code.co_varnames[: code.co_argcount]  # type: ignore[no-any-return]
+
+
+class Recipe:
+    """A rule, worked out for one site and one set of watched inputs."""
+
+    def __init__(self, site: Site, flows: int) -> None:
+        self.rule = RULES.get(site.op)
+        partials = self.rule.partials if self.rule else [None]
+        chosen = {i: partials[min(i, len(partials) - 1)] for i in range(len(site.inputs)) if flows >> i & 1}
+        named = {name for partial in set(chosen.values()) if partial for name in _parameters(partial)}
+        self.joint = "needs" in named
+        self.wants_lists = not named.isdisjoint(("inputs", "outputs"))
+        self.kept_inputs = _positions(named, _INPUTS, "inputs", len(site.inputs))
+        self.kept_outputs = _positions(named, _OUTPUTS, "outputs", len(site.outputs))
+        kept = [site.inputs[i] for i in self.kept_inputs] + [site.outputs[k] for k in self.kept_outputs]
+        self.keeps_large = any(spec.large for spec in kept)
+        # What one entry costs in memory, with a guess for the Python objects around the arrays.
+        self.weight = 512 + sum(spec.nbytes for spec in kept)
+        self.small_bytes = sum(spec.nbytes for spec in kept if not spec.large)
+        places = {name: place for place, name in enumerate(ARGUMENTS)}
+        start = len(places)
+        for names, positions in ((_INPUTS, self.kept_inputs), (_OUTPUTS, self.kept_outputs)):
+            places |= {names[i]: start + n for n, i in enumerate(positions) if i < len(names)}
+            start += len(positions)
+        # (input, function, where its arguments are)
+        self.calls = [(i, f, [places[name] for name in _parameters(f)]) for i, f in chosen.items() if f]
+
+
+def _positions(named: set[str], singles: Sequence[str], every: str, count: int) -> Sequence[int]:
+    return range(count) if every in named else [i for i, name in enumerate(singles) if name in named]
+
+
+def recipe_for(site: Site, flows: int) -> Recipe:
+    if flows not in site.notes:
+        site.notes[flows] = Recipe(site, flows)
+    recipe: Recipe = site.notes[flows]
+    return recipe

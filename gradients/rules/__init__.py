@@ -1,0 +1,11 @@
+"""Gradient rules, built from ordinary ops so that they can be differentiated again."""
+
+from tapewire.gradients.rules import (  # noqa: F401
+    arrays,
+    broadcasting,
+    graphs,
+    matmul,
+    networks,
+    reductions,
+    unary,
+)

@@ -1,0 +1,61 @@
+"""Rules of biases, softmax and cross-entropy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tapewire.executor.dispatcher import Term
+from tapewire.executor.ops.notation import op
+from tapewire.gradients.registry import define
+from tapewire.gradients.rules.chain import times, weighted
+
+Gradients = Sequence[Term | None]
+
+
+def _row_sums(x: Term) -> Any:
+    return op("Sum", x, axis=-1, keep_dims=True)
+
+
+def _softmax(g: Term, out: Term) -> Any:
+    relative = op("_Recenter", g, out)
+    return weighted(relative - _row_sums(weighted(relative, out)), out)
+
+
+def _log_softmax(g: Term, x: Term) -> Any:
+    return op("_Balance", g - times(_row_sums(g), op("Softmax", x)), x)
+
+
+def _sum_present(*terms: Term | None) -> Any:
+    first, *rest = (term for term in terms if term is not None)
+    return sum(rest, first)
+
+
+def _through_backprop(gs: Gradients, logits: Term) -> Any:
+    return None if gs[1] is None else _softmax(gs[1], op("Softmax", logits))
+
+
+def _per_row(gs: Gradients, values: Any) -> Any:
+    return None if gs[0] is None else times(op("ExpandDims", gs[0], axis=-1), values)
+
+
+def _dense_logits(gs: Gradients, x: Term, y: Term) -> Any:
+    # Not the op's second output, which is the gradient only if each row of labels sums to 1.
+    through_loss = None if gs[0] is None else _log_softmax(-_per_row(gs, y), x)
+    return _sum_present(through_loss, _through_backprop(gs, x))
+
+
+def _dense_labels(gs: Gradients, x: Term) -> Any:
+    return -_sum_present(_per_row(gs, op("LogSoftmax", x)), gs[1])
+
+
+define("BiasAdd", lambda g: g)
+define("BiasAddGrad", lambda g, site: op("BroadcastTo", g, shape=site.inputs[0].shape))
+define("Softmax", _softmax)
+define("LogSoftmax", _log_softmax)
+define("SoftmaxCrossEntropyWithLogits", _dense_logits, _dense_labels)
+define(
+    "SparseSoftmaxCrossEntropyWithLogits",
+    lambda gs, x, aux: _sum_present(_per_row(gs, aux), _through_backprop(gs, x)),
+    None,
+)
+define("_Balance", lambda g, y: op("_Recenter", g, y), None)
+define("_Recenter", lambda g, y: op("_Balance", g, y), None)

@@ -1,0 +1,66 @@
+"""Rules of the reductions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tapewire.executor.dispatcher import Term
+from tapewire.executor.ops.notation import op
+from tapewire.executor.ops.record import Site
+from tapewire.executor.ops.reductions import reduced_axes, reduced_count, reduced_shape
+from tapewire.gradients.registry import define
+from tapewire.gradients.rules.chain import times, weighted
+from tapewire.wire.dtypes import FLOAT16, FLOAT32
+
+
+def _aligned(reduced: Term, site: Site) -> Any:
+    """A reduction's result or gradient, in a shape that broadcasts against its input."""
+    if site.attrs["keep_dims"] or reduced.ndim == 0:
+        return reduced
+    return reduced.reshape(reduced_shape(site.inputs[0].shape, site.attrs["axis"], True))
+
+
+def _spread(g: Term, site: Site) -> Any:
+    return op("BroadcastTo", _aligned(g, site), shape=site.inputs[0].shape)
+
+
+def _mean(g: Term, site: Site) -> Any:
+    share = g / max(reduced_count(site), 1)  # a count too large for float16 promotes
+    return _spread(share if share.dtype == g.dtype else share.astype(g.dtype), site)
+
+
+def _extreme(g: Term, x: Term, out: Term, site: Site) -> Any:
+    ties = (x == _aligned(out, site)).astype(FLOAT32 if x.dtype == FLOAT16 else x.dtype)
+    shares = ties / op("Sum", ties, axis=reduced_axes(site), keep_dims=True)
+    return weighted(_aligned(g, site), shares if shares.dtype == x.dtype else shares.astype(x.dtype))
+
+
+def _by_rows(function: Callable[[Term], Any], x: Term, site: Site) -> Any:
+    """Applies a function of the last axis to all the reduced axes as one."""
+    axes = reduced_axes(site)
+    if axes == (x.ndim - 1,):
+        return function(x)
+    order = [axis for axis in range(x.ndim) if axis not in axes] + list(axes)
+    moved = op("Transpose", x, perm=order)
+    rows = function(moved.reshape((*moved.shape[: x.ndim - len(axes)], reduced_count(site))))
+    return op("Transpose", rows.reshape(moved.shape), perm=[order.index(axis) for axis in range(x.ndim)])
+
+
+def _product_of_others(x: Term) -> Any:
+    """Along the last axis, by halves and with no division, so that zeros are right to any order."""
+    count = x.shape[-1]
+    if count <= 1:
+        return x.full(x.handle.spec, 1)
+    if count % 2:
+        x = op("ConcatV2", x, x.full(x.handle.spec.with_shape((*x.shape[:-1], 1)), 1), axis=-1)
+    left, right = op("Split", x, axis=-1, num_split=2)
+    rest = _product_of_others(left * right)
+    return op("ConcatV2", rest * right, rest * left, axis=-1)[..., :count]
+
+
+define("Sum", _spread)
+define("Mean", _mean)
+define("Max", _extreme)
+define("Min", _extreme)
+define("Prod", lambda g, x, site: times(_aligned(g, site), _by_rows(_product_of_others, x, site)))
+define("LogSumExp", lambda g, x, site: times(_aligned(g, site), _by_rows(lambda r: op("Softmax", r), x, site)))
+define("Cumsum", lambda g, site: op("Cumsum", g, **{**site.attrs, "reverse": not site.attrs["reverse"]}))

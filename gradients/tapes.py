@@ -1,0 +1,98 @@
+"""The tapes of one scope, by id."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from tapewire.executor.buffers import Ledger
+from tapewire.executor.dispatcher import Dispatcher
+from tapewire.executor.handles import Handle
+from tapewire.gradients.names import Names, Refused
+from tapewire.gradients.tape import Tape, sweep
+from tapewire.wire.commands import check_id
+from tapewire.wire.errors import FailedPreconditionError, NotFoundError, shown, suggestion
+
+_FIRST_SWEEP_BYTES = 4 << 20
+_serial = itertools.count(1)
+
+
+class Tapes:
+    def __init__(self, names: Names, dispatcher: Dispatcher, ledger: Ledger | None) -> None:
+        self.by_id: dict[str, Tape] = {}
+        self.recording: list[Tape] = []
+        # Dead entries are swept out whenever a tape has doubled, so recording itself counts nothing.
+        self.sweep_at = _FIRST_SWEEP_BYTES
+        self._names = names
+        self._dispatcher = dispatcher
+        self._ledger = ledger
+        self._charged = 0
+
+    def start(self, name: str | None, watched: Iterable[Handle], persistent: bool) -> str:
+        if name is None:
+            name = next(f"_{n}" for n in _serial if f"_{n}" not in self.by_id)
+        tape = Tape(persistent)
+        for handle in watched:
+            tape.watch(handle)
+        if check_id(name, "tape id") in self.by_id:
+            self.drop(name)
+        self.by_id[name] = tape
+        self.refresh()
+        return name
+
+    def find(self, name: str) -> Tape:
+        if name not in self.by_id:
+            raise NotFoundError(f"there is no tape {shown(name)}{suggestion(name, self.by_id)}")
+        return self.by_id[name]
+
+    def usable(self, name: str) -> Tape:
+        tape = self.find(name)
+        if tape.spent:
+            raise FailedPreconditionError(
+                f"the tape {name!r} has given its gradient; create it with persistent: true to ask more than once."
+            )
+        return tape
+
+    def set_paused(self, name: str, paused: bool) -> None:
+        self.usable(name).paused = paused
+        self.refresh()
+
+    def drop(self, name: str) -> None:
+        self.find(name).close()
+        del self.by_id[name]
+        self.refresh()
+
+    def clear(self) -> None:
+        for name in list(self.by_id):
+            self.drop(name)
+
+    @contextmanager
+    def not_recording(self, tape: Tape) -> Iterator[None]:
+        was_paused, tape.paused = tape.paused, True
+        self.refresh()
+        try:
+            yield
+        finally:
+            tape.paused = was_paused
+            self.refresh()
+
+    def refresh(self) -> None:
+        self.recording = [tape for tape in self.by_id.values() if not tape.paused and not tape.spent]
+        self._dispatcher.recorders = self.recording
+        if self._charged and sum(tape.weight for tape in self.by_id.values()) < self._charged:
+            self.sweep()
+
+    def sweep(self) -> None:
+        tapes = [tape for tape in self.by_id.values() if not tape.spent]
+        tables = [self._names.bound, self._names.parent.bound if self._names.parent else {}]
+        if tapes:
+            sweep(
+                tapes,
+                (named.key for table in tables for named in table.values() if not isinstance(named, Refused)),
+            )
+        # Counting the names as weight keeps the sweeps' cost in proportion to the recording.
+        floor = _FIRST_SWEEP_BYTES + 512 * sum(map(len, tables))
+        self.sweep_at = max([floor, *(2 * tape.weight for tape in tapes)])
+        if self._ledger is not None:
+            charge = sum(tape.small_bytes() for tape in tapes)
+            self._ledger.promise(charge - self._charged)
+            self._charged = charge

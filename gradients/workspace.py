@@ -1,0 +1,188 @@
+"""Runs the commands that compute. A live scope and a function body being traced are both workspaces."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tapewire.executor.buffers import Ledger
+from tapewire.executor.dispatcher import Backend, Dispatcher
+from tapewire.executor.handles import CONSTANT_KEY, Handle, Variable
+from tapewire.executor.ops.binding import BINDINGS, Binding, bind, public_op, site_for
+from tapewire.executor.ops.control import CONTROL_OPS
+from tapewire.executor.ops.random import KEY, seeded_key
+from tapewire.executor.ops.record import Op, Site
+from tapewire.gradients import rules  # noqa: F401
+from tapewire.gradients.functions.calls import resolve_call
+from tapewire.gradients.functions.tracing import Surroundings
+from tapewire.gradients.names import Names
+from tapewire.gradients.tapes import Tapes
+from tapewire.wire import commands
+from tapewire.wire.dtypes import DTYPES, Array
+from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError, shown
+from tapewire.wire.literals import read_literal
+
+Bound = tuple[Sequence[str], Sequence[Handle]]
+
+
+class Workspace:
+    def __init__(
+        self, backend: Backend, names: Names, surroundings: Surroundings, ledger: Ledger | None = None
+    ) -> None:
+        self.dispatcher = Dispatcher(backend)
+        self.names = names
+        self.tapes = Tapes(names, self.dispatcher, ledger)
+        self.surroundings = surroundings
+
+    def op(self, command: commands.Op) -> Bound:
+        """This is the hot path. A call seen before, of a small plain op, takes only this method."""
+        names, attrs = self.names, command.attrs
+        bound = names.bound
+        inputs = []
+        key: list[Any] = [command.op, repr(attrs) if attrs else None]
+        for x in command.inputs:
+            if type(x) is str:
+                handle = bound.get(x)
+                if type(handle) is not Handle:
+                    public_op(command.op)  # an unknown op is the likelier mistake, so it is named first
+                    handle = names.tensor(x)
+                inputs.append(handle)
+                key.append(handle.spec)
+            else:
+                inputs.append(x)
+                key.append(x if type(x) in (float, int) and x else None)
+        binding = BINDINGS.get(tuple(key))
+        ids = command.outputs
+        if (
+            binding is None
+            or not binding.plain
+            or command.release
+            or ids is None
+            or len(ids) != 1
+            or type(old := bound.get(ids[0])) is not Handle
+            or old.spec is not binding.site.outputs[0]
+        ):
+            return self._any_op(command, inputs, binding)
+        if binding.constants:
+            self.dispatcher.prepare(binding, inputs)
+        outputs = self.dispatcher.apply(binding.site, inputs)
+        bound[ids[0]] = outputs[0]  # small, and the same size as what it replaces: no count changes
+        for tape in self.tapes.recording:
+            if tape.weight > self.tapes.sweep_at:
+                self.tapes.sweep()
+        return ids, outputs
+
+    def _any_op(self, command: commands.Op, inputs: list[Any], binding: Binding | None) -> Bound:
+        op = public_op(command.op)
+        if op.name in CONTROL_OPS:
+            return self._call(command, op, inputs)
+        variables = [self._variable(op, command, i) for i in range(min(op.updates, len(inputs)))]
+        if len({variable.key for variable in variables}) < len(variables):
+            raise InvalidArgumentError(f"{op.name}: the same variable is given twice.")
+        if binding is None or op.draws:
+            signature = [x.spec if type(x) is Handle else x for x in inputs]
+            binding = bind(command.op, [KEY] * op.draws + signature, command.attrs)
+        site = binding.site
+        ids = self.names.for_outputs(command.outputs, len(site.outputs) - op.updates, op.name)
+        leaving = self._leaving(ids, command.release, variables)
+        self._admit(site, [x for x in inputs if type(x) is Handle], leaving)
+        if op.draws:
+            seed = site.attrs["seed"]
+            inputs = [self.surroundings.draw() if seed is None else Handle(KEY, CONSTANT_KEY, seeded_key(seed))]
+        self.dispatcher.prepare(binding, inputs)
+        if variables:
+            updates = tuple((i, i) for i in range(len(variables)))
+            for variable, value in zip(variables, self.dispatcher.backend.apply(site, inputs, updates), strict=True):
+                variable.advance(value)
+            return self.bind_results([], [], command.release)
+        return self.bind_results(ids, self.dispatcher.apply(site, inputs), command.release)
+
+    def _call(self, command: commands.Op, op: Op, inputs: list[Any]) -> Bound:
+        call, arguments = resolve_call(op, inputs, command.attrs or {}, self.surroundings)
+        ids = self.names.for_outputs(command.outputs, call.returns, op.name)
+        self._admit(call.site, [], self._leaving(ids, command.release, call.written_variables()))
+        return self.bind_results(ids, call.issue(self.dispatcher, arguments, self.surroundings), command.release)
+
+    def _variable(self, op: Op, command: commands.Op, position: int) -> Variable:
+        given = command.inputs[position]
+        found = self.names.find(given) if type(given) is str else None
+        if not isinstance(found, Variable):
+            raise InvalidArgumentError(
+                f"{op.name}: input {position} must be a variable, but {shown(given)} is not one; "
+                'create it with "variable": true.'
+            )
+        return found
+
+    def _leaving(self, ids: Sequence[str], release: list[str] | None, updated: Sequence[Variable]) -> list[Handle]:
+        for name in release or ():
+            self.names.owner(name)
+        return self.names.held_by([*ids, *(release or ())]) + [variable.value for variable in updated]
+
+    def _admit(self, site: Site, inputs: Sequence[Handle], leaving: Sequence[Handle]) -> None:
+        try:
+            self.dispatcher.backend.admit(site, inputs, leaving)
+        except ResourceExhaustedError:
+            self.tapes.sweep()
+            self.dispatcher.backend.admit(site, inputs, leaving)
+
+    def bind_results(self, ids: Sequence[str], outputs: Sequence[Handle], release: list[str] | None = None) -> Bound:
+        for handle in outputs:
+            handle.hold()
+        if release:
+            self.names.release(release)
+        for name, handle in zip(ids, outputs, strict=True):
+            self.names.bind(name, handle)
+            handle.drop()
+        for tape in self.tapes.recording:
+            if tape.weight > self.tapes.sweep_at:
+                self.tapes.sweep()
+        return ids, outputs
+
+    def tensor(self, command: commands.Tensor, data: Array | None = None) -> tuple[str, Handle]:
+        """`data` stands in for the command's literal, if that came as a file or in a frame."""
+        names = (command.variable and self.names.parent) or self.names
+        (name,) = names.for_outputs(None if command.id is None else [command.id], 1, "a tensor")
+        leaving = names.held_by([name])
+        if command.source is None:
+            handle = self.surroundings.adopt(read_literal(command) if data is None else data, leaving)
+        else:
+            handle = self._copy(command, leaving)
+        if names is not self.names and name in self.names.bound:
+            self.names.release([name])
+        names.bind(name, Variable(name, handle, command.trainable) if command.variable else handle)
+        return name, handle
+
+    def _copy(self, command: commands.Tensor, leaving: Sequence[Handle]) -> Handle:
+        assert command.source is not None
+        if command.value is not None or command.base64 is not None or command.part is not None:
+            raise InvalidArgumentError("a tensor takes its data from a literal or from 'from', but both came.")
+        source = self.names.tensor(command.source)
+        if (command.dtype and DTYPES[command.dtype] != source.spec.dtype) or command.shape not in (
+            None,
+            list(source.spec.shape),
+        ):
+            raise InvalidArgumentError(f"'from' keeps the source's {source.spec}; use Cast or Reshape to change it.")
+        site = site_for("Identity", [source.spec])
+        self._admit(site, [source], leaving)
+        if command.variable:
+            return self.surroundings.keep(site, source)
+        return self.dispatcher.apply(site, [source])[0]
+
+    def control(self, command: commands.Command) -> str | None:
+        """Runs a command that makes no tensor. A new tape gives its id."""
+        match command:
+            case commands.Release():
+                self.names.release(command.ids if command.id is None else [*command.ids, command.id])
+            case commands.Tape():
+                return self.tapes.start(command.id, [self.names.tensor(x) for x in command.watch], command.persistent)
+            case commands.Watch():
+                tape = self.tapes.usable(command.tape)
+                for handle in [self.names.tensor(name) for name in command.ids]:
+                    tape.watch(handle)
+            case commands.Pause() | commands.Resume():
+                self.tapes.set_paused(command.tape, isinstance(command, commands.Pause))
+            case commands.DropTape():
+                self.tapes.drop(command.tape)
+        return None
+
+    def close(self) -> None:
+        self.tapes.clear()
+        self.names.clear()
