@@ -1,0 +1,1 @@
+"""The service: context actors, HTTP routes, settings and the command line."""

@@ -1,0 +1,3 @@
+from tapewire.app.cli import main
+
+main()

@@ -1,0 +1,149 @@
+"""A context's state: its engine, names, scopes and functions. Only its actor changes any of it."""
+
+import time
+from collections.abc import Sequence
+
+from tapewire.app.settings import Settings
+from tapewire.executor.buffers import Ledger, Pool
+from tapewire.executor.engine import Engine, Lane, freed_bytes
+from tapewire.executor.handles import Handle, Variable, new_key
+from tapewire.executor.ops.random import KEY, RandomStream
+from tapewire.executor.ops.record import Site
+from tapewire.executor.runner import Runner
+from tapewire.gradients.functions.definition import Definition
+from tapewire.gradients.functions.library import Library
+from tapewire.gradients.functions.tracing import STREAM, Capture, Recent
+from tapewire.gradients.names import Names, Refused
+from tapewire.gradients.workspace import Workspace
+from tapewire.wire.commands import NewContext, check_id
+from tapewire.wire.dtypes import Array
+from tapewire.wire.replies import ContextInfo, Stats
+
+_REMEMBERED_FORMULAS = 256
+_MAX_LANES = 4096
+
+
+class Scope:
+    def __init__(self, context: "Context", parent: Names | None) -> None:
+        self.lane = Lane(context.engine)
+        self.space = Workspace(self.lane, Names(context.ledger, parent), context, context.ledger)
+        self.named_lanes: dict[str, Lane] = {}
+        self.last_used = time.monotonic()
+        self.requests = 0
+
+    def lanes(self) -> list[Lane]:
+        return [self.lane, *self.named_lanes.values()]
+
+    def lane_named(self, name: str) -> Lane:
+        if name not in self.named_lanes:
+            if len(self.named_lanes) >= _MAX_LANES:
+                self.forget_lanes(even_failed=True)
+            self.named_lanes[check_id(name, "lane name")] = Lane(self.lane.engine)
+        return self.named_lanes[name]
+
+    def forget_lanes(self, even_failed: bool = False) -> None:
+        """A lane with no work and no failure to report is the same as a new one."""
+        lanes = self.named_lanes.items()
+        busy = {name: lane for name, lane in lanes if not lane.idle}
+        if even_failed and len(busy) > _MAX_LANES // 2:
+            recent = list(busy)[-_MAX_LANES // 2 :]
+            busy = {name: lane for name, lane in busy.items() if lane.pending} | {name: busy[name] for name in recent}
+        self.named_lanes = busy
+
+    def close(self) -> None:
+        self.space.close()
+        for lane in self.lanes():
+            lane.engine.cancel_unwanted(lane)
+
+
+class Context:
+    """It is also the `Surroundings` of its scopes' workspaces."""
+
+    def __init__(
+        self,
+        name: str,
+        options: NewContext,
+        settings: Settings,
+        pool: Pool,
+        runner: Runner,
+        forwarding: bool = True,
+    ) -> None:
+        self.name = name
+        self.options = options
+        self.settings = settings
+        self.ledger = Ledger(pool, options.memory_limit_bytes or pool.limit)
+        self.engine = Engine(self.ledger, runner, options.on_error == "abort", forwarding)
+        self.library = Library()
+        self.formulas: Recent[tuple[str, ...], Definition] = Recent(_REMEMBERED_FORMULAS)
+        self.random = RandomStream()
+        self.root = Scope(self, None)
+        self.scopes: dict[str, Scope] = {}
+        # For what belongs to the context whoever asked for it, and so no caller's `cancel` may reach.
+        self.own_lane = Lane(self.engine)
+
+    def scope(self, name: str | None) -> Scope:
+        if name is None:
+            return self.root
+        if name == "once":
+            return Scope(self, self.root.space.names)
+        if name not in self.scopes:
+            self.scopes[check_id(name, "scope name")] = Scope(self, self.root.space.names)
+        return self.scopes[name]
+
+    def drop_scope(self, name: str) -> None:
+        if name in self.scopes:
+            self.scopes.pop(name).close()
+
+    def expire_scopes(self, now: float) -> None:
+        for name, scope in list(self.scopes.items()):
+            if scope.requests or any(lane.pending for lane in scope.lanes()):
+                scope.last_used = now
+            elif now - scope.last_used > self.settings.scope_ttl_s:
+                self.drop_scope(name)
+
+    def describe(self) -> ContextInfo:
+        scopes = [self.root, *self.scopes.values()]
+        for scope in scopes:
+            scope.space.tapes.sweep()
+        ledger, engine = self.ledger, self.engine
+        tensors = sum(not isinstance(named, Refused) for s in scopes for named in s.space.names.bound.values())
+        stats = Stats(
+            tensors=tensors,
+            bytes_live=ledger.live,
+            bytes_peak=ledger.peak,
+            ops=engine.kernels_run,
+            pending=len(engine.scheduler.pending),
+            forwarded=ledger.forwarded,
+            pool_hits=ledger.pool_hits,
+            allocations=ledger.allocations,
+        )
+        return ContextInfo(self.name, self.options.mode, self.options.on_error, self.options.ttl_s, ledger.limit, stats)
+
+    def close(self) -> None:
+        self.engine.cancel()
+        for name in list(self.scopes):
+            self.drop_scope(name)
+        self.library.clear()
+        self.root.close()
+
+    def function(self, name: str) -> Definition:
+        return self.library.find(name)
+
+    def local(self, capture: Capture) -> Capture:
+        return Variable(STREAM.name, self.draw(), trainable=False) if capture is STREAM else capture
+
+    def draw(self) -> Handle:
+        return Handle(KEY, new_key(), self.random.next_key())
+
+    def adopt(self, array: Array, leaving: Sequence[Handle]) -> Handle:
+        self.require("the tensor", array.nbytes, leaving)
+        return self.engine.adopt(array)
+
+    def keep(self, identity: Site, source: Handle) -> Handle:
+        kept = self.own_lane.apply(identity, [source])[0]
+        self.own_lane.take_failure(self.own_lane.close_epoch())
+        return kept
+
+    def require(self, what: str, nbytes: int, leaving: Sequence[Handle]) -> None:
+        if not self.ledger.could_promise(nbytes):
+            self.ledger.require(what, nbytes, freed_bytes(leaving))

@@ -1,0 +1,257 @@
+"""One request's commands on their way through a context."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tapewire.app import evaluations
+from tapewire.app.context import Context
+from tapewire.app.turns import as_task
+from tapewire.app.waits import Drain, Values, Wait
+from tapewire.executor.engine import Lane
+from tapewire.executor.handles import Handle, Variable
+from tapewire.gradients.backward import Steps
+from tapewire.gradients.derivatives import derive
+from tapewire.gradients.functions.body import releases, writes
+from tapewire.gradients.functions.library import describe
+from tapewire.gradients.names import Refused
+from tapewire.wire import commands
+from tapewire.wire.dtypes import DTYPES, Array, checked_shape
+from tapewire.wire.errors import InternalError, InvalidArgumentError, ResourceExhaustedError, TapewireError
+from tapewire.wire.literals import read_bytes
+from tapewire.wire.replies import Created, Done, Fetched, Gradients, Outputs, TensorInfo
+
+_log = logging.getLogger("tapewire")
+_DONE = Done()
+_COMMANDS_PER_TURN = 64
+
+
+@dataclass(slots=True)
+class Request:
+    commands: Sequence[commands.Runnable]
+    scope: str | None = None
+    timeout_s: float | None = None
+    # The data that `tensor` commands name by `part`: raw bytes, or the array read from a file.
+    parts: Sequence[memoryview | Array] = ()
+    # The sender has not waited to hear that earlier commands were accepted. So a refusal does not stop the
+    # batch but fails the ids it would have made, and only commands that wait have results.
+    pipelined: bool = False
+    # The commands' text, by which a repeated batch is recognised.
+    text: bytes | None = None
+
+
+class Execution:
+    """`steps` runs in the actor; `conclude` follows once nothing is `pending`; `close` once the reply is out."""
+
+    def __init__(self, context: Context, request: Request) -> None:
+        self.context = context
+        self.request = request
+        self.results: list[Any] = []
+        self.waits: list[Wait] = []
+        # The first command to be refused or to fail, and how many commands stand.
+        self.error: TapewireError | None = None
+        self.error_index = 0
+        self.accepted = 0
+        self.started = self.finished = self.closed = False
+        self._places: dict[int, int] = {}
+
+    def steps(self) -> Steps[None]:
+        request, context = self.request, self.context
+        if self.closed:
+            return
+        self.started = True
+        try:
+            self.scope = context.scope(request.scope)
+        except TapewireError as error:
+            self.error, self.finished = error, True
+            return
+        self.space = self.scope.space
+        self.scope.requests += 1
+        self.use_lane(self.scope.lane)
+        try:
+            yield from self._run()
+        finally:
+            self.finished = True
+            if self.closed:
+                self._release()
+
+    def use_lane(self, lane: Lane) -> None:
+        self.lane = self.space.dispatcher.backend = lane
+
+    def _run(self) -> Steps[None]:
+        request = self.request
+        in_step = self.context.options.mode == "sync"
+        quiet, run_op = request.pipelined and not in_step, self.space.op
+        for index, command in enumerate(request.commands):
+            if index % _COMMANDS_PER_TURN == _COMMANDS_PER_TURN - 1:
+                yield
+            try:
+                if quiet and type(command) is commands.Op and not command.fetch:
+                    run_op(command)
+                else:
+                    yield from self._command(index, command, in_step)
+            except Exception as raised:
+                error = _as_error(raised)
+                if not request.pipelined or _waits(command):
+                    if self.error is None:
+                        self.error, self.error_index = error, index
+                    if not request.pipelined:
+                        self.accepted = index
+                        return
+                else:
+                    self._poison(command, error)
+        self.accepted = len(request.commands)
+
+    def _command(self, index: int, command: commands.Runnable, in_step: bool) -> Steps[None]:
+        if isinstance(command, commands.Derivative):
+            found = yield from as_task(derive(self.space, command), self.context.engine, "backward pass")
+            infos = self.tensors(index, found.ids, found.handles, command.fetch)
+            result: Any = Gradients(infos, found.reasons if any(found.reasons) else None)
+        else:
+            result = self._immediate(index, command)
+        if in_step and isinstance(command, commands.Op | commands.Derivative):
+            drain = Drain(index, self.lane)
+            if index + 1 == len(self.request.commands) and not self.request.pipelined:
+                self.waits.append(drain)
+            else:
+                yield drain.pending()
+                if failure := self.lane.take_failure(self.lane.close_epoch()):
+                    if not self.request.pipelined:
+                        raise failure
+                    self.lane.note_failure(failure)
+        self.answer(index, command, result)
+
+    def answer(self, index: int, command: commands.Runnable, result: Any) -> None:
+        if not self.request.pipelined or _waits(command):
+            self._places[index] = len(self.results)
+            self.results.append(result)
+
+    def _immediate(self, index: int, command: commands.Runnable) -> Any:
+        context, space = self.context, self.space
+        match command:
+            case commands.Op():
+                return Outputs(self.tensors(index, *space.op(command), command.fetch))
+            case commands.Read():
+                return self.tensors(index, [command.id], [space.names.tensor(command.id)], True)[0]
+            case commands.Tensor():
+                name, handle = space.tensor(command, self.data(command))
+                return TensorInfo(name, handle.spec.dtype_name, handle.spec.shape)
+            case commands.FormulaGrad() | commands.Grad() | commands.Check() | commands.FormulaCheck():
+                lane, handles, reply = evaluations.start(context, space.names, command)
+
+                def deliver(arrays: list[Array]) -> None:
+                    self.results[self._places[index]] = reply(arrays)
+
+                self.waits.append(Values(context.engine, index, handles, deliver, lane))
+            case commands.Lane():
+                self.use_lane(self.scope.lane_named(command.name))
+            case commands.Sync():
+                self.waits.append(Drain(index, self.lane, everyone=self.lane is context.root.lane))
+            case commands.Cancel():
+                context.engine.cancel(self.lane)
+            case commands.Function():
+                return describe(context.library.define(command, self._capture), with_plans=False)
+            case commands.DropFunction():
+                context.library.drop(command.name)
+            case commands.Malformed():
+                raise command.error
+            case _:
+                if (tape := space.control(command)) is not None:
+                    return Created(tape)
+        return _DONE
+
+    def _capture(self, name: str) -> Handle | Variable:
+        """A function outlives its scope, so the work behind what it captures must not end with that."""
+        found = self.space.names.find(name)
+        if isinstance(found, Handle) and found.waiters is not None:
+            self.context.engine.computed(found)
+        return found
+
+    def data(self, command: commands.Tensor) -> Array | None:
+        if command.part is None:
+            return None
+        if command.part >= len(self.request.parts):
+            raise InvalidArgumentError(f"'part' is {command.part}, but {len(self.request.parts)} binary parts came.")
+        part = self.request.parts[command.part]
+        if not isinstance(part, memoryview):
+            return part
+        if command.dtype is None or command.shape is None or command.value is not None or command.base64:
+            raise InvalidArgumentError("'part' needs 'dtype' and 'shape', and no other data.")
+        array = read_bytes(part, DTYPES[command.dtype], checked_shape(command.shape), command.order)
+        # A view would keep the whole frame alive.
+        return array if 2 * array.nbytes > memoryview(part.obj).nbytes else array.copy()
+
+    def tensors(self, index: int, ids: Sequence[str], handles: Sequence[Handle | None], fetch: bool) -> list[Any]:
+        infos: list[Any] = [
+            h and TensorInfo(name, h.spec.dtype_name, h.spec.shape) for name, h in zip(ids, handles, strict=True)
+        ]
+        if not fetch:
+            return infos
+        fetched = [Fetched(info) if info else None for info in infos]
+
+        def deliver(arrays: list[Array]) -> None:
+            for slot, array in zip(filter(None, fetched), arrays, strict=True):
+                slot.array = array
+
+        self.waits.append(Values(self.context.engine, index, list(filter(None, handles)), deliver))
+        return fetched
+
+    def _poison(self, command: commands.Runnable, error: TapewireError) -> None:
+        """Left as they were, the ids would give later commands some older tensor."""
+        self.lane.note_failure(error)
+        names = self.space.names
+        names.release([name for name in releases(command) if name in names.bound])
+        for name in writes(command):
+            if commands.is_id(name) and not isinstance(names.bound.get(name), Variable):
+                names.bind(name, Refused(error))
+        if isinstance(command, commands.Function):
+            self.context.library.refuse(command.name, error)
+
+    def pending(self) -> asyncio.Future[None] | None:
+        for wait in self.waits:
+            if (future := wait.pending()) is not None:
+                return future
+        return None
+
+    def conclude(self) -> None:
+        for wait in self.waits:
+            if self.error is not None and wait.index > self.error_index:
+                break
+            try:
+                wait.conclude()
+            except TapewireError as error:
+                self.error, self.error_index = error.with_fields(), wait.index
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            if self.finished:
+                self._release()
+
+    def _release(self) -> None:
+        for wait in self.waits:
+            wait.close()
+        if hasattr(self, "scope"):
+            self.scope.requests -= 1
+            self.scope.last_used = time.monotonic()
+            if self.request.scope == "once":
+                self.scope.close()
+        self.context.engine.pump()
+
+
+def _waits(command: commands.Runnable) -> bool:
+    return isinstance(command, commands.Read | commands.Sync | commands.Point | commands.Malformed) or getattr(
+        command, "fetch", False
+    )
+
+
+def _as_error(raised: Exception) -> TapewireError:
+    if isinstance(raised, TapewireError):
+        return raised.with_fields()
+    if isinstance(raised, MemoryError):
+        return ResourceExhaustedError("the machine has no memory left for this command.")
+    _log.error("a command failed unexpectedly", exc_info=raised)
+    return InternalError(f"the command failed unexpectedly with {type(raised).__name__}; this is a bug in Tapewire.")

@@ -1,0 +1,160 @@
+"""The routes that are commands: each builds the one that a batch would hold, and sends it to the actor."""
+
+import inspect
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from tapewire.app.actor import Actor
+from tapewire.app.execution import Request
+from tapewire.app.http.exchange import JSON, Exchange
+from tapewire.app.http.routing import CONTEXT, route
+from tapewire.wire import commands, npy, replies
+from tapewire.wire.dtypes import DTYPES, Array, dtype_named
+from tapewire.wire.errors import InvalidArgumentError, shown
+from tapewire.wire.parsing import parse
+
+
+def actor_of(exchange: Exchange) -> Actor:
+    if "context" not in exchange.path:
+        return exchange.service.formulas
+    return exchange.service.find(exchange.path["context"]).actor
+
+
+@asynccontextmanager
+async def answered(exchange: Exchange, command: commands.Runnable, parts: Sequence[Array] = ()) -> AsyncIterator[Any]:
+    """A command's result, whose buffers stay as they are until the block ends."""
+    request = Request([command], exchange.query.get("scope"), exchange.timeout_s, parts)
+    execution = await actor_of(exchange).ask(request, exchange.disconnect)
+    try:
+        if execution.error is not None:
+            raise execution.error
+        yield execution.results[0]
+    finally:
+        execution.close()
+
+
+def _command_route(method: str, path: str, name: str, kind: Any, reply: Any, example: Any = None) -> None:
+    in_path = [field for field in ("id", "tape", "name") if f"{{{field}}}" in path]
+
+    async def handler(exchange: Exchange) -> None:
+        command = await exchange.json(kind, {field: exchange.path[field] for field in in_path})
+        async with answered(exchange, command) as result:
+            await exchange.reply(result)
+
+    body = None if example is None else kind
+    summary = inspect.cleandoc(kind.__doc__)
+    route(method, path, name=name, summary=summary, body=body, reply=reply, example=example, path_fields=in_path)(
+        handler
+    )
+
+
+_FORMULA = {"expr": "sum((a*x - y)^2)", "inputs": {"a": 2, "x": [1, 2], "y": [3, 5]}, "wrt": ["a"]}
+_POINT = {"inputs": {"x": [1, 2]}, "wrt": ["x"]}
+_OF = {"targets": ["y"], "sources": ["x"], "fetch": True}
+_TAPE, _FUNCTION = f"{CONTEXT}/tapes/{{tape}}", f"{CONTEXT}/functions/{{name}}"
+
+_command_route("POST", "/v1/grad", "grad", commands.FormulaGrad, replies.Evaluated, _FORMULA)
+_command_route("POST", f"{_FUNCTION}/grad", "function_grad", commands.Grad, replies.Evaluated, _POINT)
+_command_route(
+    "POST",
+    f"{CONTEXT}/ops",
+    "run_op",
+    commands.Op,
+    replies.Outputs,
+    {"op": "MatMul", "inputs": [[[1, 2]], [[3], [4]]], "outputs": ["y"], "fetch": True},
+)
+_command_route(
+    "POST",
+    f"{CONTEXT}/tensors",
+    "create_tensor",
+    commands.Tensor,
+    replies.TensorInfo,
+    {"id": "x", "value": [1, 2]},
+)
+_command_route("DELETE", f"{CONTEXT}/tensors/{{id}}", "release_tensor", commands.Release, replies.Done)
+_command_route("POST", f"{CONTEXT}/tapes", "create_tape", commands.Tape, replies.Created, {"id": "t", "watch": ["x"]})
+_command_route("POST", f"{_TAPE}/watch", "watch", commands.Watch, replies.Done, {"ids": ["x"]})
+_command_route("POST", f"{_TAPE}/pause", "pause", commands.Pause, replies.Done)
+_command_route("POST", f"{_TAPE}/resume", "resume", commands.Resume, replies.Done)
+_command_route("POST", f"{_TAPE}/gradient", "gradient", commands.Gradient, replies.Gradients, _OF)
+_command_route("POST", f"{_TAPE}/jvp", "jvp", commands.Jvp, replies.Gradients, _OF | {"tangents": [[1, 0]]})
+_command_route("POST", f"{_TAPE}/hvp", "hvp", commands.Hvp, replies.Gradients, _OF | {"tangents": [[1, 0]]})
+_command_route("POST", f"{_TAPE}/jacobian", "jacobian", commands.Jacobian, replies.Gradients, _OF)
+_command_route("POST", f"{_TAPE}/hessian", "hessian", commands.Hessian, replies.Gradients, _OF)
+_command_route("DELETE", _TAPE, "drop_tape", commands.DropTape, replies.Done)
+_command_route("POST", f"{CONTEXT}/sync", "sync", commands.Sync, replies.Done)
+_command_route("POST", f"{CONTEXT}/cancel", "cancel", commands.Cancel, replies.Done)
+_command_route(
+    "PUT",
+    _FUNCTION,
+    "define_function",
+    commands.Function,
+    replies.FunctionInfo,
+    {"params": ["x"], "expr": "sum(x*x)"},
+)
+_command_route("DELETE", _FUNCTION, "drop_function", commands.DropFunction, replies.Done)
+_command_route("POST", f"{_FUNCTION}/check", "function_check", commands.Check, replies.Checked, _POINT)
+_command_route("POST", "/v1/check", "check", commands.FormulaCheck, replies.Checked, _FORMULA)
+
+
+@route(
+    "POST",
+    f"{CONTEXT}/batch",
+    body=commands.Batch,
+    reply=replies.Results,
+    example={"commands": [{"do": "op", "op": "Exp", "inputs": [1], "outputs": ["e"]}, {"do": "read", "id": "e"}]},
+)
+async def batch(exchange: Exchange) -> None:
+    """Runs commands in order. The first refusal stops them, and those before it stand."""
+    text = await exchange.body()
+    request = Request(parse(text, commands.Batch).commands, exchange.query.get("scope"), exchange.timeout_s, text=text)
+    execution = await actor_of(exchange).ask(request, exchange.disconnect)
+    try:
+        if execution.error is None:
+            await exchange.reply(replies.Results(execution.results))
+        else:
+            index = execution.error_index
+            fields = {"index": index, "accepted": execution.accepted, "results": execution.results[:index]}
+            await exchange.refuse(execution.error.with_fields(**fields))
+    finally:
+        execution.close()
+
+
+@route("GET", f"{CONTEXT}/tensors/{{id}}", reply=replies.TensorInfo, gives=[npy.MEDIA_TYPE])
+async def read_tensor(exchange: Exchange) -> None:
+    """Waits for a tensor and answers its value, in the form that `Accept` chooses."""
+    media_type = exchange.accepted_type(JSON, npy.MEDIA_TYPE)
+    async with answered(exchange, commands.Read(id=exchange.path["id"])) as fetched:
+        if media_type == JSON:
+            await exchange.reply(fetched)
+        else:
+            length = len(npy.npy_header(fetched.array)) + fetched.array.nbytes
+            await exchange.send(npy.npy_chunks(fetched.array), media_type, content_length=str(length))
+
+
+@route(
+    "PUT",
+    f"{CONTEXT}/tensors/{{id}}",
+    reply=replies.TensorInfo,
+    takes=[npy.MEDIA_TYPE],
+    own_query={
+        "dtype": ("The dtype to store. Values that do not fit it are refused.", {"enum": list(DTYPES)}),
+        "variable": ("Whether to make a variable.", {"type": "boolean"}),
+        "trainable": ("Whether tapes watch the variable by themselves.", {"type": "boolean"}),
+    },
+)
+async def upload_tensor(exchange: Exchange) -> None:
+    """Stores a file as a tensor or a variable."""
+    actor_of(exchange)
+    dtype = dtype_named(exchange.query["dtype"]) if "dtype" in exchange.query else None
+    name = commands.check_id(exchange.path["id"])
+    command = commands.Tensor(
+        id=name, variable=exchange.flag("variable"), trainable=exchange.flag("trainable", True), part=0
+    )
+    media_type = (exchange.header(b"content-type") or "").partition(";")[0].strip().lower()
+    data = await exchange.file()
+    if media_type != npy.MEDIA_TYPE and bytes(data[:6]) != b"\x93NUMPY":
+        raise InvalidArgumentError(f"an upload must be {npy.MEDIA_TYPE}, but its content type is {shown(media_type)}.")
+    async with answered(exchange, command, [npy.read_npy(data, dtype)]) as result:
+        await exchange.reply(result)

@@ -1,0 +1,81 @@
+"""The routes that create, describe and end contexts, and those that describe the service."""
+
+import asyncio
+import functools
+
+from tapewire.app.context import Context
+from tapewire.app.http.command_routes import actor_of
+from tapewire.app.http.exchange import JSON, Exchange
+from tapewire.app.http.routing import CONTEXT, route
+from tapewire.executor.ops.listing import list_ops
+from tapewire.gradients.functions import library
+from tapewire.gradients.functions.drawing import draw
+from tapewire.wire import commands, replies
+
+DOT = "text/vnd.graphviz"
+_SETTLE_S = 0.05
+
+
+@route("GET", "/healthz", reply=replies.Health)
+async def health(exchange: Exchange) -> None:
+    """Answers 200 once the service serves."""
+    await exchange.reply(replies.Health("ok"))
+
+
+@route("GET", "/v1/ops", reply=replies.OpList)
+async def ops(exchange: Exchange) -> None:
+    """Lists the ops, with their inputs and attributes."""
+    await exchange.reply(list_ops())
+
+
+@route("POST", "/v1/contexts", body=commands.NewContext, reply=replies.ContextInfo, example={"ttl_s": 600})
+async def create_context(exchange: Exchange) -> None:
+    """Creates a context."""
+    actor = exchange.service.create(await exchange.json(commands.NewContext))
+    await exchange.reply(await actor.call(Context.describe))
+
+
+@route("GET", CONTEXT, reply=replies.ContextInfo)
+async def describe_context(exchange: Exchange) -> None:
+    """A context's options, and its figures for memory and work."""
+    await exchange.reply(await actor_of(exchange).call(Context.describe))
+
+
+@route("DELETE", CONTEXT, reply=replies.Done)
+async def delete_context(exchange: Exchange) -> None:
+    """Ends a context and its work. The context `default` starts again, empty."""
+    # Usually its memory is free by the time of the answer; a long kernel is not waited for.
+    await asyncio.wait([exchange.service.delete(exchange.path["context"])], timeout=_SETTLE_S)
+    await exchange.reply(replies.Done())
+
+
+@route("DELETE", f"{CONTEXT}/scopes/{{name}}", reply=replies.Done)
+async def delete_scope(exchange: Exchange) -> None:
+    """Releases all that a scope holds, and ends its work, except updates of variables."""
+    await actor_of(exchange).call(lambda context: context.drop_scope(exchange.path["name"]))
+    await exchange.reply(replies.Done())
+
+
+@route("GET", f"{CONTEXT}/functions", reply=replies.FunctionList)
+async def list_functions(exchange: Exchange) -> None:
+    """Lists a context's functions, without their plans."""
+    brief = functools.partial(library.describe, with_plans=False)
+    found = await actor_of(exchange).call(lambda context: list(map(brief, context.library.by_name.values())))
+    await exchange.reply(replies.FunctionList(found))
+
+
+@route(
+    "GET",
+    f"{CONTEXT}/functions/{{name}}",
+    reply=replies.FunctionInfo,
+    gives=[DOT],
+    own_query={"format": ("`dot` draws the graph, as `Accept` can ask too.", {"enum": ["json", "dot"]})},
+)
+async def describe_function(exchange: Exchange) -> None:
+    """A function's definition and plans, or its graph in Graphviz's language."""
+    name, actor = exchange.path["name"], actor_of(exchange)
+    if exchange.choice("format", "json", "dot") == "dot" or exchange.accepted_type(JSON, DOT) == DOT:
+        drawing = await actor.call(lambda context: draw(context.function(name)))
+        await exchange.send(drawing.encode(), f"{DOT}; charset=utf-8")
+    else:
+        await exchange.reply(await actor.call(lambda context: library.describe(context.function(name))))

@@ -1,0 +1,97 @@
+"""The OpenAPI document, generated from the route table and the types that bodies decode into."""
+
+import copy
+import functools
+import json
+import re
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from tapewire.app.http import application  # noqa: F401
+from tapewire.app.http.exchange import JSON, PROBLEM
+from tapewire.app.http.routing import ROUTES, Route
+from tapewire.wire import commands, replies
+
+_FILE = {"schema": {"type": "string", "format": "binary"}}
+
+
+@functools.cache
+def document() -> dict[str, Any]:
+    kinds = [
+        replies.Problem,
+        commands.Literal,
+        *(k for r in ROUTES for k in (r.body, r.reply) if k is not None),
+    ]
+    references, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    schemas = dict(zip(kinds, references, strict=True))
+    paths: dict[str, dict[str, Any]] = {}
+    for route in ROUTES:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas, components)
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "Tapewire",
+            "summary": "Tensors, eager ops and automatic differentiation as a service.",
+            "version": version("tapewire"),
+        },
+        "paths": dict(sorted(paths.items())),
+        "components": {"schemas": dict(sorted(components.items()))},
+    }
+
+
+def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]) -> dict[str, Any]:
+    parameters = [
+        {
+            "name": name,
+            "in": "path",
+            "required": True,
+            "schema": {"type": "string", "pattern": f"^{commands.ID_PATTERN}$"},
+        }
+        | ({"example": "default"} if name == "context" else {})
+        for name in re.findall(r"{(\w+)}", route.path)
+    ]
+    if route.path.startswith("/v1/"):
+        parameters += [
+            {"name": name, "in": "query", "description": description, "schema": schema}
+            for name, (description, schema) in route.query.items()
+        ]
+    replies_by_type = {JSON: {"schema": schemas[route.reply]}} if route.reply else {}
+    operation: dict[str, Any] = {
+        "operationId": route.name,
+        "summary": route.summary,
+        "parameters": parameters,
+        "responses": {
+            "200": {"description": "Done.", "content": replies_by_type | dict.fromkeys(route.gives, _FILE)},
+            "default": {
+                "description": "A problem.",
+                "content": {PROBLEM: {"schema": schemas[replies.Problem]}},
+            },
+        },
+    }
+    if route.body is not None:
+        schema = _body_schema(route, schemas[route.body], components)
+        operation["requestBody"] = {
+            "required": True,
+            "content": {JSON: {"schema": schema, "example": route.example}},
+        }
+    elif route.takes:
+        operation["requestBody"] = {"required": True, "content": dict.fromkeys(route.takes, _FILE)}
+    return operation
+
+
+def _body_schema(route: Route, reference: dict[str, str], components: dict[str, Any]) -> dict[str, Any]:
+    """A command on its own route needs neither `do` nor the fields that the path gives."""
+    schema: dict[str, Any] = copy.deepcopy(components[route.body.__name__])
+    if "do" not in schema["properties"] and not route.path_fields:
+        return reference
+    for name in ("do", *route.path_fields):
+        schema["properties"].pop(name, None)
+    schema["required"] = [name for name in schema["required"] if name in schema["properties"]]
+    schema["title"] += "Body"
+    return schema
+
+
+if __name__ == "__main__":
+    print(json.dumps(document(), indent=1))

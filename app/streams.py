@@ -1,0 +1,127 @@
+"""Streams of frames: each runs once and in order, whichever connection brings it and however often."""
+
+import asyncio
+from typing import Any
+
+from tapewire.app.actor import Actor, within
+from tapewire.app.execution import Execution, Request
+from tapewire.gradients.functions.tracing import Recent
+from tapewire.wire import frames
+from tapewire.wire.commands import Batch, Malformed
+from tapewire.wire.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    TapewireError,
+    UnavailableError,
+)
+from tapewire.wire.parsing import parse
+
+_MAX_STREAMS = 4096
+_MAX_UNACKNOWLEDGED = 65_536
+_GAP_S = 30.0
+_REMEMBERED_BATCHES = 16
+_REMEMBERED_BATCH_BYTES = 16 << 20
+
+
+class _Stream:
+    def __init__(self) -> None:
+        self.next_seq = 0
+        self.acknowledged = 0
+        self.answers: dict[int, bytes | asyncio.Task[bytes]] = {}
+        self.turns: dict[int, asyncio.Event] = {}
+
+    def advance(self) -> None:
+        self.next_seq += 1
+        if self.next_seq in self.turns:
+            self.turns[self.next_seq].set()
+
+
+class Streams:
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
+        self._streams: Recent[str, _Stream] = Recent(_MAX_STREAMS)
+        self._batches: Recent[bytes, Batch] = Recent(_REMEMBERED_BATCHES)
+
+    def receive(self, frame: frames.Bytes, scope: str | None) -> bytes | asyncio.Task[bytes]:
+        """The answering frame, or a task that gives it. That task goes on even if the connection breaks."""
+        parts = frames.unpack(frame)
+        if len(parts) < 2:
+            raise InvalidArgumentError(f"a frame holds an envelope and a batch, but this has {len(parts)} part(s).")
+        envelope = parse(bytes(parts[0]), frames.Envelope)
+        seq, stream = envelope.seq, self._streams.get(envelope.stream, _Stream)
+        if seq in stream.answers:
+            return stream.answers[seq]
+        if not stream.acknowledged <= seq or envelope.ack > stream.next_seq:
+            return _problem(seq, FailedPreconditionError(f"frame {seq} belongs to a stream that is no longer known."))
+        while stream.acknowledged < envelope.ack:
+            stream.answers.pop(stream.acknowledged, None)
+            stream.acknowledged += 1
+        if len(stream.answers) >= _MAX_UNACKNOWLEDGED and seq != stream.next_seq:
+            return _problem(seq, ResourceExhaustedError(f"over {_MAX_UNACKNOWLEDGED} frames are waiting.", status=429))
+        text = bytes(parts[1])
+        request = Request(self._commands(text), scope, envelope.timeout_s, parts[2:], pipelined=True, text=text)
+        execution = Execution(self._actor.context, request)
+        if seq == stream.next_seq and not self._actor.crowded(request):
+            try:
+                accepted = self._actor.post(execution)
+            except TapewireError as error:
+                return _problem(seq, error)
+            stream.advance()
+            if accepted is None and execution.pending() is None:
+                execution.conclude()
+                stream.answers[seq] = _answer(seq, execution)
+            else:
+                stream.answers[seq] = asyncio.create_task(self._settle(seq, execution, accepted))
+        else:
+            stream.answers[seq] = asyncio.create_task(self._in_turn(stream, seq, execution))
+        return stream.answers[seq]
+
+    def _commands(self, text: bytes) -> Any:
+        try:
+            if len(text) > _REMEMBERED_BATCH_BYTES:
+                return parse(text, Batch).commands
+            return self._batches.get(text, lambda: parse(text, Batch)).commands
+        except TapewireError as error:
+            return [Malformed(error)]
+
+    async def _in_turn(self, stream: _Stream, seq: int, execution: Execution) -> bytes:
+        try:
+            while seq != stream.next_seq:
+                try:
+                    await asyncio.wait_for(stream.turns.setdefault(seq, asyncio.Event()).wait(), _GAP_S)
+                except TimeoutError:
+                    if stream.next_seq not in stream.answers:
+                        raise UnavailableError(f"frame {stream.next_seq} never came; send it, then this.") from None
+            await self._actor.room(execution.request)
+            accepted = self._actor.post(execution)
+        except TapewireError as error:
+            del stream.answers[seq]  # nothing ran, so the frame may come again
+            return _problem(seq, error)
+        finally:
+            stream.turns.pop(seq, None)
+        stream.advance()
+        return await self._settle(seq, execution, accepted)
+
+    async def _settle(self, seq: int, execution: Execution, accepted: asyncio.Future[None] | None) -> bytes:
+        try:
+            if accepted is not None:  # the timeout is for results only: a frame that has its turn always runs
+                await accepted
+            await within(self._actor.settle(execution, None), execution.request.timeout_s, None)
+        except TapewireError as error:
+            execution.close()
+            return _problem(seq, error)
+        return _answer(seq, execution)
+
+
+def _problem(seq: int, error: TapewireError) -> bytes:
+    return frames.pack_answer(frames.Answer(seq, problem=error.problem()))
+
+
+def _answer(seq: int, execution: Execution) -> bytes:
+    try:
+        if execution.error is not None:
+            return _problem(seq, execution.error.with_fields(index=execution.error_index))
+        return frames.pack_answer(frames.Answer(seq, execution.results))
+    finally:
+        execution.close()

@@ -1,0 +1,84 @@
+"""What a request waits for after its commands are accepted. The mailbox has moved on by then."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from tapewire.executor.engine import Engine, Lane
+from tapewire.executor.handles import Handle
+
+
+class Wait(Protocol):
+    # The position of its command in the batch.
+    index: int
+
+    def pending(self) -> asyncio.Future[None] | None:
+        """Something to wait for before asking again, or None when `conclude` may be called."""
+
+    def conclude(self) -> None:
+        """Completes the command's result, or raises its failure."""
+
+    def close(self) -> None:
+        """The reply has been sent, or never will be."""
+
+
+class Values:
+    """Keeps some tensors' buffers from being overwritten until their reply has gone."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        index: int,
+        handles: Sequence[Handle],
+        deliver: Callable[[list[Any]], None],
+        private_lane: Lane | None = None,
+    ) -> None:
+        self.index = index
+        self._engine = engine
+        self._handles = handles
+        self._deliver = deliver
+        # Work that exists only for this reply, and so ends with it.
+        self._private_lane = private_lane
+        for handle in handles:
+            if handle.buffer is not None:
+                handle.buffer.users += 1
+
+    def pending(self) -> asyncio.Future[None] | None:
+        for handle in self._handles:
+            if handle.waiters is not None:
+                return self._engine.computed(handle)
+        return None
+
+    def conclude(self) -> None:
+        for handle in self._handles:
+            if handle.error is not None:
+                raise handle.error
+        self._deliver([handle.array for handle in self._handles])
+
+    def close(self) -> None:
+        for handle in self._handles:
+            if handle.buffer is not None:
+                handle.buffer.finish_use()
+        if self._private_lane is not None and self._private_lane.pending:
+            self._engine.cancel(self._private_lane)
+
+
+class Drain:
+    """A sync. If it is abandoned, the failures stay for the next one."""
+
+    def __init__(self, index: int, lane: Lane, everyone: bool = False) -> None:
+        self.index = index
+        self._lane = lane
+        self._epoch = lane.close_epoch()
+        self._drained = lane.engine.drained(None if everyone else lane)
+
+    def pending(self) -> asyncio.Future[None] | None:
+        return None if self._drained is None or self._drained.done() else self._drained
+
+    def conclude(self) -> None:
+        if failure := self._lane.take_failure(self._epoch):
+            raise failure
+
+    def close(self) -> None:
+        if self._drained is not None:
+            self._drained.cancel()
