@@ -1,9 +1,10 @@
 """A context's state: its engine, names, scopes and functions. Only its actor changes any of it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tapewire.app.settings import Settings
+from tapewire.app.waits import Wait
 from tapewire.executor.buffers import Ledger, Pool
 from tapewire.executor.engine import Engine, Lane, freed_bytes
 from tapewire.executor.handles import Handle, Variable, new_key
@@ -80,6 +81,8 @@ class Context:
         self.scopes: dict[str, Scope] = {}
         # For what belongs to the context whoever asked for it, and so no caller's `cancel` may reach.
         self.own_lane = Lane(self.engine)
+        # For a context that is kept on disk: what a sync at this position of its batch must also wait for.
+        self.after_sync: Callable[[int], Wait] | None = None
 
     def scope(self, name: str | None) -> Scope:
         if name is None:
@@ -87,6 +90,7 @@ class Context:
         if name == "once":
             return Scope(self, self.root.space.names)
         if name not in self.scopes:
+            self.settings.require("max_scopes", len(self.scopes) + 1, "scopes", 429)
             self.scopes[check_id(name, "scope name")] = Scope(self, self.root.space.names)
         return self.scopes[name]
 

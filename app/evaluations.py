@@ -65,6 +65,7 @@ def start(context: Context, names: Names, command: Question) -> Started:
 def _function(context: Context, command: Question, given: list[str]) -> Definition:
     if isinstance(command, commands.FormulaGrad | commands.FormulaCheck):
         expr = command.expr
+        context.settings.require("max_formula_length", len(expr), "characters in a formula")
         return context.formulas.get(
             (expr, *given),
             lambda: Definition(commands.Function(name="", params=[*given], expr=expr), _nothing, {}),

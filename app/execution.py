@@ -64,6 +64,7 @@ class Execution:
             return
         self.started = True
         try:
+            context.settings.require("max_batch_commands", len(request.commands), "commands in a batch")
             self.scope = context.scope(request.scope)
         except TapewireError as error:
             self.error, self.finished = error, True
@@ -150,18 +151,30 @@ class Execution:
                 self.use_lane(self.scope.lane_named(command.name))
             case commands.Sync():
                 self.waits.append(Drain(index, self.lane, everyone=self.lane is context.root.lane))
+                if context.after_sync is not None:
+                    self.waits.append(context.after_sync(index))
             case commands.Cancel():
                 context.engine.cancel(self.lane)
             case commands.Function():
+                self._limit_function(command)
                 return describe(context.library.define(command, self._capture), with_plans=False)
             case commands.DropFunction():
                 context.library.drop(command.name)
             case commands.Malformed():
                 raise command.error
             case _:
+                if type(command) is commands.Tape and command.id not in space.tapes.by_id:
+                    space.tapes.forget_spent(context.settings.max_tapes)
+                    context.settings.require("max_tapes", len(space.tapes.by_id) + 1, "tapes")
                 if (tape := space.control(command)) is not None:
                     return Created(tape)
         return _DONE
+
+    def _limit_function(self, command: commands.Function) -> None:
+        settings, known = self.context.settings, self.context.library.by_name
+        settings.require("max_functions", len(known) + (command.name not in known), "functions")
+        settings.require("max_formula_length", len(command.expr or ""), "characters in a formula")
+        settings.require("max_batch_commands", len(command.body or ()), "commands in a body")
 
     def _capture(self, name: str) -> Handle | Variable:
         """A function outlives its scope, so the work behind what it captures must not end with that."""

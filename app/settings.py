@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tapewire.executor.runner import available_cpus
+from tapewire.wire.errors import ResourceExhaustedError
+from tapewire.wire.limits import LIMITS
 
 
 def default_memory_limit() -> int:
@@ -33,5 +35,20 @@ class Settings:
     max_body_bytes: int = _setting(2 << 30, "the largest request body")
     max_mailbox: int = _setting(1024, "requests that may wait for one context; more get 429")
     max_queued_ops: int = _setting(100_000, "ops queued in one context before further requests wait")
+    max_contexts: int = _setting(1024, "contexts that one key may have")
+    max_scopes: int = _setting(4096, "scopes in one context")
+    max_tapes: int = _setting(1024, "tapes in one scope")
+    max_functions: int = _setting(4096, "functions in one context")
+    max_batch_commands: int = _setting(1_000_000, "commands in one batch or function body")
+    max_formula_length: int = _setting(262_144, "characters in one formula")
+    max_rank: int = _setting(LIMITS.rank, "axes of a tensor, at most 64")
+    max_nesting: int = _setting(LIMITS.nesting, "levels of nesting in JSON and in formulas")
+    data_dir: str = _setting("", "a path or fsspec URL for saves and durable contexts")
     context_ttl_s: float = _setting(3600.0, "idle seconds after which a context without its own ttl_s ends")
     scope_ttl_s: float = _setting(600.0, "idle seconds after which a scope is released")
+
+    def require(self, limit: str, count: int, what: str, status: int = 413) -> None:
+        """Refuses a `count` of `what` past the setting named `limit`."""
+        if count > (allowed := getattr(self, limit)):
+            flag = "--" + limit.replace("_", "-")
+            raise ResourceExhaustedError(f"{count} {what} would be past {flag}, which is {allowed}.", status=status)

@@ -39,6 +39,11 @@ class Tapes:
         self.refresh()
         return name
 
+    def forget_spent(self, limit: int) -> None:
+        """A spent tape stays only to explain a second use, so it gives way to a new one."""
+        if len(self.by_id) >= limit:
+            self.by_id = {name: tape for name, tape in self.by_id.items() if not tape.spent}
+
     def find(self, name: str) -> Tape:
         if name not in self.by_id:
             raise NotFoundError(f"there is no tape {shown(name)}{suggestion(name, self.by_id)}")

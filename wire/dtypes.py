@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError, shown, suggestion
+from tapewire.wire.limits import LIMITS
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -20,7 +21,6 @@ FLOAT16, FLOAT32, FLOAT64 = DTYPES["float16"], DTYPES["float32"], DTYPES["float6
 # NumPy works `dtype.name` out afresh each time, which takes microseconds.
 NAMES: dict[DType, Any] = {dtype: name for name, dtype in DTYPES.items()}
 
-MAX_RANK = 32
 _MAX_ELEMENTS = 1 << 56
 
 
@@ -31,8 +31,8 @@ def dtype_named(name: object) -> DType:
 
 
 def checked_shape(dims: Sequence[int]) -> Shape:
-    if len(dims) > MAX_RANK:
-        raise InvalidArgumentError(f"a tensor of rank {len(dims)} is past the limit of {MAX_RANK} axes.")
+    if len(dims) > LIMITS.rank:
+        raise InvalidArgumentError(f"a tensor of rank {len(dims)} is past --max-rank, which is {LIMITS.rank}.")
     if any(size < 0 for size in dims):
         raise InvalidArgumentError(f"the shape {shown(list(dims))} has a negative size.")
     # An empty tensor's other axes count too: NumPy must be able to compute its strides.

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tapewire.wire.commands import Literal
-from tapewire.wire.dtypes import BOOL, DTYPES, FLOAT64, MAX_RANK, Array, DType, Shape, checked_shape
+from tapewire.wire.dtypes import BOOL, DTYPES, FLOAT64, Array, DType, Shape, checked_shape
 from tapewire.wire.errors import InvalidArgumentError, shown
+from tapewire.wire.limits import LIMITS
 
 _EXACT_INTEGERS = 2**53
 _NON_FINITE = {"nan": math.nan} | {
@@ -114,8 +115,8 @@ def _flatten(value: Any) -> tuple[list[Any], Shape]:
         if not set(map(type, flat)) <= {list, tuple} or set(map(len, flat)) != {size}:
             position = next(i for i, r in enumerate(flat) if type(r) not in (list, tuple) or len(r) != size)
             _refuse(flat[position], position, shape, f"makes the lists ragged: the first has {size} entries")
-        if len(shape) == MAX_RANK:
-            raise InvalidArgumentError(f"the value's lists nest past the limit of {MAX_RANK} axes.")
+        if len(shape) == LIMITS.rank:
+            raise InvalidArgumentError(f"the value's lists nest past --max-rank, which is {LIMITS.rank}.")
         flat = flat[0] if len(flat) == 1 else list(chain.from_iterable(flat))
         shape += (size,)
     return flat, shape

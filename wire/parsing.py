@@ -17,10 +17,9 @@ from msgspec import inspect
 
 from tapewire.wire.commands import Batch, Command, Literal, Malformed
 from tapewire.wire.errors import InvalidArgumentError, shown, suggestion
+from tapewire.wire.limits import LIMITS
 
 T = TypeVar("T")
-
-MAX_NESTING = 200
 
 _STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
 _STRINGS = re.compile(_STRING, re.DOTALL)
@@ -80,17 +79,17 @@ def _as_utf8(body: bytes) -> bytes:
 
 
 def _check_nesting(body: bytes) -> None:
-    if len(body) <= MAX_NESTING:
+    if len(body) <= LIMITS.nesting:
         return
     if b"\\" in body:
         body = _STRINGS.sub(b"", body)
     structure = body.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
-    if len(structure) <= MAX_NESTING:
+    if len(structure) <= LIMITS.nesting:
         return
     if b'"' in structure:
         structure = _STRINGS.sub(b"", structure)
-    if _STEPS[np.frombuffer(structure, np.uint8)].cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
-        raise InvalidArgumentError(f"the body's JSON nests deeper than the limit of {MAX_NESTING} levels.")
+    if _STEPS[np.frombuffer(structure, np.uint8)].cumsum(dtype=np.int32).max(initial=0) > LIMITS.nesting:
+        raise InvalidArgumentError(f"the body's JSON nests deeper than --max-nesting, which is {LIMITS.nesting}.")
 
 
 def _respell(match: re.Match[bytes]) -> bytes:

@@ -10,9 +10,10 @@ from starlette.routing import Route as PathRoute
 from starlette.routing import WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
-from tapewire.app.http import command_routes, context_routes, stream_routes  # noqa: F401
+from tapewire.app.http import stream_routes
 from tapewire.app.http.exchange import Exchange
-from tapewire.app.http.routing import ROUTES, Route
+from tapewire.app.http.routes import ROUTES
+from tapewire.app.http.routing import Route
 from tapewire.app.service import Service, running
 from tapewire.app.settings import Settings
 from tapewire.wire.errors import (

@@ -31,7 +31,7 @@ async def ops(exchange: Exchange) -> None:
 @route("POST", "/v1/contexts", body=commands.NewContext, reply=replies.ContextInfo, example={"ttl_s": 600})
 async def create_context(exchange: Exchange) -> None:
     """Creates a context."""
-    actor = exchange.service.create(await exchange.json(commands.NewContext))
+    actor = exchange.tenant.create(await exchange.json(commands.NewContext))
     await exchange.reply(await actor.call(Context.describe))
 
 
@@ -45,7 +45,7 @@ async def describe_context(exchange: Exchange) -> None:
 async def delete_context(exchange: Exchange) -> None:
     """Ends a context and its work. The context `default` starts again, empty."""
     # Usually its memory is free by the time of the answer; a long kernel is not waited for.
-    await asyncio.wait([exchange.service.delete(exchange.path["context"])], timeout=_SETTLE_S)
+    await asyncio.wait([exchange.tenant.delete(exchange.path["context"])], timeout=_SETTLE_S)
     await exchange.reply(replies.Done())
 
 

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 import numpy as np
 from starlette.types import Receive, Scope, Send
 
-from tapewire.app.service import Service
+from tapewire.app.service import Service, Tenant
 from tapewire.wire.encoding import JsonWriter
 from tapewire.wire.errors import (
     CancelledError,
@@ -40,6 +40,10 @@ class Exchange:
         self._use_base64 = False
         self._infinity = "Infinity"
         self.timeout_s: float | None = None
+
+    @property
+    def tenant(self) -> Tenant:
+        return self.service.tenant(self._scope.get("tenant", ""))
 
     def check_query(self, known: Collection[str]) -> None:
         for name in self.query:

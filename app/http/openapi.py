@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from tapewire.app.http import application  # noqa: F401
 from tapewire.app.http.exchange import JSON, PROBLEM
-from tapewire.app.http.routing import ROUTES, Route
+from tapewire.app.http.routes import ROUTES
+from tapewire.app.http.routing import Route
 from tapewire.wire import commands, replies
 
 _FILE = {"schema": {"type": "string", "format": "binary"}}

@@ -20,7 +20,7 @@ _MAX_OWED = 1024
 async def send_frame(exchange: Exchange) -> None:
     """Runs one binary frame of a stream. A WebSocket at this path takes the same frames."""
     frame = await exchange.file()
-    answer = exchange.service.find(exchange.path["context"]).streams.receive(frame, exchange.query.get("scope"))
+    answer = exchange.tenant.find(exchange.path["context"]).streams.receive(frame, exchange.query.get("scope"))
     await exchange.send(answer if isinstance(answer, bytes) else await asyncio.shield(answer), frames.MEDIA_TYPE)
 
 
@@ -43,7 +43,9 @@ async def serve_socket(service: Service, scope: Scope, receive: Receive, send: S
             try:
                 if message.get("bytes") is None:
                     raise InvalidArgumentError("the stream takes binary frames, but a text message came.")
-                answer = service.find(name).streams.receive(message["bytes"], scope_name)
+                answer = (
+                    service.tenant(scope.get("tenant", "")).find(name).streams.receive(message["bytes"], scope_name)
+                )
             except TapewireError as error:
                 answer = frames.pack_answer(frames.Answer(-1, problem=error.problem()))
             if isinstance(answer, bytes):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from tapewire.wire.errors import InvalidArgumentError, shown
-from tapewire.wire.parsing import MAX_NESTING
+from tapewire.wire.limits import LIMITS
 
 _DIGITS = r"[0-9](?:_?[0-9])*"
 _TOKEN = re.compile(
@@ -53,7 +53,10 @@ def place(text: str, at: int) -> str:
 
 
 def parse_formula(text: str) -> list[Instruction]:
-    return _Parser(text).formula()
+    try:
+        return _Parser(text).formula()
+    except RecursionError:
+        raise InvalidArgumentError("the formula nests too deeply to parse; name its inner parts.") from None
 
 
 class _Parser:
@@ -144,15 +147,15 @@ class _Parser:
             comma = True
         return count, comma
 
-    def _expression(self, least: int = 1) -> None:
+    def _expression(self, least: int = 1, nested: bool = False) -> None:
         # An operand on the right of a left-associative operator is no deeper than that operator.
-        deeper = least in (1, _UNARY)
+        deeper = least == 1 or nested
         self._depth += deeper
-        if self._depth > MAX_NESTING + 1:
-            self._refuse(self._next.at, f"it nests deeper than the limit of {MAX_NESTING} levels")
+        if self._depth > LIMITS.nesting + 1:
+            self._refuse(self._next.at, f"it nests deeper than --max-nesting, which is {LIMITS.nesting}")
         if self._next.text in ("-", "+", "~"):
             sign = self._take()
-            self._expression(_UNARY)
+            self._expression(_UNARY, nested=True)
             self._emit("unary", sign.text, 1, sign)
         else:
             self._atom()
@@ -167,7 +170,7 @@ class _Parser:
                 self._emit("compare", chain, len(chain) + 1, first)
             else:
                 precedence = _PRECEDENCE[self._take().text]
-                self._expression(_UNARY if precedence > _UNARY else precedence + 1)
+                self._expression(_UNARY if precedence > _UNARY else precedence + 1, nested=precedence > _UNARY)
                 self._emit("binary", first.text, 2, first)
         self._depth -= deeper
 

@@ -1,0 +1,1 @@
+"""Stored state: checkpoints, named saves and durable contexts."""
