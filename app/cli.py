@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 from tapewire.app.settings import Settings
+from tapewire.executor.compiler.policy import set_mode
 from tapewire.wire.limits import LIMITS
 
 # Longer than any client keeps an idle connection: if the two were equal, closing would race with reuse.
@@ -60,6 +61,7 @@ def serve(settings: Settings) -> None:
     LIMITS.rank, LIMITS.nesting = min(settings.max_rank, 64), settings.max_nesting
     # The formula parser takes up to a dozen frames for each level of nesting.
     sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 12 * settings.max_nesting))
+    set_mode(settings.compile)
     app = create_app(settings)
     # A kernel thread that runs Python must hand the GIL back to the event loop promptly.
     sys.setswitchinterval(0.001)

@@ -43,6 +43,7 @@ class Settings:
     max_formula_length: int = _setting(262_144, "characters in one formula")
     max_rank: int = _setting(LIMITS.rank, "axes of a tensor, at most 64")
     max_nesting: int = _setting(LIMITS.nesting, "levels of nesting in JSON and in formulas")
+    compile: str = _setting("hot", "which plans become native code: hot, always (before a first call) or never")
     data_dir: str = _setting("", "a path or fsspec URL for saves and durable contexts")
     context_ttl_s: float = _setting(3600.0, "idle seconds after which a context without its own ttl_s ends")
     scope_ttl_s: float = _setting(600.0, "idle seconds after which a scope is released")
