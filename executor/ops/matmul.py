@@ -36,7 +36,7 @@ def _infer_batched(x: Spec, y: Spec, adj_x: bool, adj_y: bool) -> Spec:
     return _infer_product(x, y, adj_x, adj_y)
 
 
-def _for_blas(x: Array, flip: bool) -> Array:
+def for_blas(x: Array, flip: bool = False) -> Array:
     """BLAS cannot follow a broadcast or reversed view, and NumPy's own loop is a hundred times slower."""
     if not x.flags.forc and min(x.strides[-2:]) != x.itemsize:
         x = np.ascontiguousarray(x)
@@ -47,7 +47,7 @@ def _product(site: Site) -> Kernel:
     flip_a, flip_b = site.attrs.values()
 
     def kernel(a: Array, b: Array, out: Array | None = None) -> Array:
-        return np.matmul(_for_blas(a, flip_a), _for_blas(b, flip_b), out=out)
+        return np.matmul(for_blas(a, flip_a), for_blas(b, flip_b), out=out)
 
     return widened(kernel, FLOAT16) if site.inputs[0].dtype == FLOAT16 else kernel
 
@@ -56,7 +56,7 @@ def _split(site: Site, inputs: Sequence[Array], out: Array, count: int) -> list[
     """BLAS runs on one thread, so a large product is cut along the result's longer side."""
     if out.dtype == FLOAT16:
         return [lambda: np.copyto(out, site.kernel(*inputs))]
-    a, b = map(_for_blas, inputs, site.attrs.values())
+    a, b = map(for_blas, inputs, site.attrs.values())
     rows, columns = out.shape[-2:]
     step = -(-max(rows, columns) // (16 * count)) * 16
     cuts = [slice(start, start + step) for start in range(0, max(rows, columns), step)]

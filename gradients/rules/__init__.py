@@ -3,7 +3,10 @@
 from tapewire.gradients.rules import (  # noqa: F401
     arrays,
     broadcasting,
+    einsum,
     graphs,
+    images,
+    linalg,
     matmul,
     networks,
     reductions,

@@ -1,0 +1,56 @@
+"""Rules of the factorisations and solves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tapewire.executor.dispatcher import Term
+from tapewire.executor.ops.notation import op
+from tapewire.executor.ops.record import Site
+from tapewire.gradients.registry import define
+from tapewire.gradients.rules.chain import times
+
+
+def _product(a: Term, b: Term, flip_a: bool = False, flip_b: bool = False) -> Any:
+    return op("BatchMatMulV2", a, b, adj_x=flip_a, adj_y=flip_b)
+
+
+def _transposed(x: Term) -> Any:
+    return op("Transpose", x, perm=[*range(x.ndim - 2), -1, -2])
+
+
+def _cholesky(g: Term, out: Term) -> Any:
+    """The input stands for a symmetric matrix, so its gradient is symmetric too."""
+    middle = op("_Triangle", _product(out, g, flip_a=True), lower=True, diagonal=0.5)
+    half = op("MatrixTriangularSolve", out, middle, adjoint=True)
+    whole = op("MatrixTriangularSolve", out, _transposed(half), adjoint=True)
+    return (whole + _transposed(whole)) * 0.5
+
+
+def _inverse(g: Term, out: Term, adjoint: bool) -> Any:
+    flip = not adjoint
+    return -_product(out, _product(g, out, adjoint, flip), flip)
+
+
+def _solve(g: Term, x: Term, out: Term, site: Site, needs: Sequence[bool]) -> list[Any]:
+    adjoint = site.attrs["adjoint"]
+    for_rhs = op(site.op.name, x, g, **{**site.attrs, "adjoint": not adjoint})
+    if not needs[0]:
+        return [None, for_rhs]
+    for_matrix = _product(out, -for_rhs, flip_b=True) if adjoint else _product(-for_rhs, out, flip_b=True)
+    if "lower" in site.attrs:
+        for_matrix = op("_Triangle", for_matrix, lower=site.attrs["lower"])
+    return [for_matrix, for_rhs]
+
+
+def _log_determinant(gs: Sequence[Term | None], x: Term) -> Any:
+    return None if gs[1] is None else times(gs[1].reshape(*gs[1].shape, 1, 1), op("_LogDeterminantSlope", x))
+
+
+define("Cholesky", _cholesky)
+define("MatrixInverse", lambda g, out, site: _inverse(g, out, site.attrs["adjoint"]))
+define("MatrixSolve", _solve)
+define("MatrixTriangularSolve", _solve)
+define("LogMatrixDeterminant", _log_determinant)
+
+define("_LogDeterminantSlope", lambda g, out: _inverse(g, out, True))
+define("_Triangle", lambda g, site: op("_Triangle", g, **site.attrs))
