@@ -143,7 +143,7 @@ class Actor:
         scope = context.root if request.scope is None else context.scopes.get(request.scope)
         first = request.commands[0]
         if scope is not None and context.options.mode == "sync":
-            lane = scope.named_lanes.get(first.name) if isinstance(first, commands.Lane) else scope.lane
+            lane = scope.named_lanes.get(first.name) if isinstance(first, commands.Lane) and first.name else scope.lane
             if lane is not None:
                 context.engine.cancel(lane)
                 context.engine.pump()

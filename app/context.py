@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
+from tapewire.app.scripts import Scripts
 from tapewire.app.settings import Settings
 from tapewire.app.waits import Wait
 from tapewire.executor.buffers import Ledger, Pool
@@ -36,6 +37,9 @@ class Scope:
         return [self.lane, *self.named_lanes.values()]
 
     def lane_named(self, name: str) -> Lane:
+        """The empty name is the scope's own lane."""
+        if not name:
+            return self.lane
         if name not in self.named_lanes:
             if len(self.named_lanes) >= _MAX_LANES:
                 self.forget_lanes(even_failed=True)
@@ -76,6 +80,7 @@ class Context:
         self.engine = Engine(self.ledger, runner, options.on_error == "abort", forwarding)
         self.library = Library()
         self.formulas: Recent[tuple[str, ...], Definition] = Recent(_REMEMBERED_FORMULAS)
+        self.scripts = Scripts()
         self.random = RandomStream()
         self.root = Scope(self, None)
         self.scopes: dict[str, Scope] = {}

@@ -3,12 +3,16 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from tapewire.app import evaluations
 from tapewire.app.context import Context
+from tapewire.app.replay import replay, tensor_infos
+from tapewire.app.scripts import Stretch
 from tapewire.app.turns import as_task
 from tapewire.app.waits import Drain, Values, Wait
 from tapewire.executor.engine import Lane
@@ -86,7 +90,12 @@ class Execution:
         request = self.request
         in_step = self.context.options.mode == "sync"
         quiet, run_op = request.pipelined and not in_step, self.space.op
-        for index, command in enumerate(request.commands):
+        stretches = self._stretches()
+        remaining = enumerate(request.commands)
+        for index, command in remaining:
+            if index in stretches and (yield from self._replay(stretches[index])):
+                deque(islice(remaining, len(stretches[index].commands) - 1), maxlen=0)
+                continue
             if index % _COMMANDS_PER_TURN == _COMMANDS_PER_TURN - 1:
                 yield
             try:
@@ -105,6 +114,24 @@ class Execution:
                 else:
                     self._poison(command, error)
         self.accepted = len(request.commands)
+
+    def _stretches(self) -> dict[int, Stretch]:
+        """Sync mode and `abort` order ops by their failures, which a plan does not tell apart."""
+        options, text = self.context.options, self.request.text
+        if text is None or options.mode == "sync" or options.on_error == "abort":
+            return {}
+        script = self.context.scripts.sight(text, self.request.commands)
+        return script.stretches if script else {}
+
+    def _replay(self, stretch: Stretch) -> Steps[bool]:
+        try:
+            data = [array for command in stretch.uploads if (array := self.data(command)) is not None]
+        except TapewireError:
+            return False
+        results = yield from replay(stretch, self.context, self.space, self.lane, data)
+        if results is not None and not self.request.pipelined:
+            self.results += results
+        return results is not None
 
     def _command(self, index: int, command: commands.Runnable, in_step: bool) -> Steps[None]:
         if isinstance(command, commands.Derivative):
@@ -198,9 +225,7 @@ class Execution:
         return array if 2 * array.nbytes > memoryview(part.obj).nbytes else array.copy()
 
     def tensors(self, index: int, ids: Sequence[str], handles: Sequence[Handle | None], fetch: bool) -> list[Any]:
-        infos: list[Any] = [
-            h and TensorInfo(name, h.spec.dtype_name, h.spec.shape) for name, h in zip(ids, handles, strict=True)
-        ]
+        infos = tensor_infos(ids, handles)
         if not fetch:
             return infos
         fetched = [Fetched(info) if info else None for info in infos]

@@ -20,8 +20,6 @@ from tapewire.wire.parsing import parse
 _MAX_STREAMS = 4096
 _MAX_UNACKNOWLEDGED = 65_536
 _GAP_S = 30.0
-_REMEMBERED_BATCHES = 16
-_REMEMBERED_BATCH_BYTES = 16 << 20
 
 
 class _Stream:
@@ -41,7 +39,6 @@ class Streams:
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
         self._streams: Recent[str, _Stream] = Recent(_MAX_STREAMS)
-        self._batches: Recent[bytes, Batch] = Recent(_REMEMBERED_BATCHES)
 
     def receive(self, frame: frames.Bytes, scope: str | None) -> bytes | asyncio.Task[bytes]:
         """The answering frame, or a task that gives it. That task goes on even if the connection breaks."""
@@ -79,9 +76,7 @@ class Streams:
 
     def _commands(self, text: bytes) -> Any:
         try:
-            if len(text) > _REMEMBERED_BATCH_BYTES:
-                return parse(text, Batch).commands
-            return self._batches.get(text, lambda: parse(text, Batch)).commands
+            return (self._actor.context.scripts.known(text) or parse(text, Batch)).commands
         except TapewireError as error:
             return [Malformed(error)]
 
@@ -121,7 +116,9 @@ def _problem(seq: int, error: TapewireError) -> bytes:
 def _answer(seq: int, execution: Execution) -> bytes:
     try:
         if execution.error is not None:
-            return _problem(seq, execution.error.with_fields(index=execution.error_index))
+            # Without an index, the sender knows that none of the frame's commands ran.
+            fields = {"index": execution.error_index} if execution.accepted else {}
+            return _problem(seq, execution.error.with_fields(**fields))
         return frames.pack_answer(frames.Answer(seq, execution.results))
     finally:
         execution.close()

@@ -61,6 +61,10 @@ class Tapes:
         self.usable(name).paused = paused
         self.refresh()
 
+    def spend(self, name: str) -> None:
+        self.find(name).close()
+        self.refresh()
+
     def drop(self, name: str) -> None:
         self.find(name).close()
         del self.by_id[name]

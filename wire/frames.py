@@ -43,14 +43,19 @@ class Answer(msgspec.Struct, omit_defaults=True):
     problem: dict[str, Any] | None = None
 
 
-def pack(parts: Sequence[Bytes]) -> bytes:
+def pieces(parts: Sequence[Bytes]) -> list[Bytes]:
+    """A frame, not yet joined."""
     head = struct.pack(f"<I{len(parts)}Q", len(parts), *map(len, parts))
-    pieces: list[Bytes] = []
+    found: list[Bytes] = []
     previous: Bytes = head
     for part in parts:
-        pieces += (previous, _PADDING[len(previous) % 16])
+        found += (previous, _PADDING[len(previous) % 16])
         previous = part
-    return b"".join([*pieces, previous])
+    return [*found, previous]
+
+
+def pack(parts: Sequence[Bytes]) -> bytes:
+    return b"".join(pieces(parts))
 
 
 def unpack(frame: Bytes) -> list[memoryview]:

@@ -17,6 +17,7 @@ from tapewire.executor.ops.random import KEY, NEXT_DRAW
 from tapewire.executor.ops.record import Site
 from tapewire.executor.ops.spec import Spec, spec_of
 from tapewire.wire.dtypes import Array
+from tapewire.wire.errors import FailedPreconditionError, NotFoundError, shown
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -85,13 +86,17 @@ class Trace:
         }
 
     def function(self, name: str) -> "Traceable":
+        if name not in self._functions:
+            raise NotFoundError(f"there is no function {shown(name)}.")
         return self._functions[name]
 
     def local(self, capture: Capture) -> Capture:
+        if capture is STREAM and capture not in self._locals:
+            raise FailedPreconditionError("this trace has no random stream to draw from.")
         return self._locals[capture]
 
     def draw(self) -> Handle:
-        stream = self._locals[STREAM]
+        stream = self.local(STREAM)
         assert isinstance(stream, Variable)
         key = stream.value
         stream.advance(self.dispatcher.op("AddV2", key, NEXT_DRAW))
@@ -158,6 +163,8 @@ class Traceable:
 
     def __init__(self, name: str, captures: Sequence[Capture]) -> None:
         self.name = name
+        # Tells it from an earlier function of the same name, without keeping that alive.
+        self.serial = new_key()
         self.captures = list(dict.fromkeys(captures))
         self.functions: dict[str, Traceable] = {}
         self.plans: Recent[Signature, Specialised] = Recent(_PLANS_PER_FUNCTION)

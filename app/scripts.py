@@ -1,0 +1,99 @@
+"""Recognises a batch that has come before, and finds the stretches of it that could run as one plan."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tapewire.gradients.functions.body import reads, releases, writes
+from tapewire.gradients.functions.tracing import Recent
+from tapewire.wire import commands
+
+_REMEMBERED = 32
+_MAX_TEXT_BYTES = 16 << 20
+_SHORTEST_STRETCH = 8
+_FUNCTION_ATTRS = ("function", "then", "else", "cond", "body")
+
+
+class Stretch:
+    """Commands that wait for nothing, and end with every tape that they use spent or dropped."""
+
+    def __init__(self, start: int, run: Sequence[Any]) -> None:
+        self.start = start
+        self.commands = run
+        self.uploads = [c for c in run if isinstance(c, commands.Tensor) and c.part is not None]
+        attrs = [c.attrs for c in run if isinstance(c, commands.Op) and c.attrs]
+        self.functions = sorted({a[key] for a in attrs for key in _FUNCTION_ATTRS if isinstance(a.get(key), str)})
+        # The names that it reads, and that it releases, before it has bound them.
+        self.read: dict[str, None] = {}
+        self.released: dict[str, None] = {}
+        self.written: dict[str, None] = {}
+        for command in run:
+            self.read |= {name: None for name in reads(command) if name not in self.written}
+            self.released |= {name: None for name in releases(command) if name not in self.written}
+            self.written |= dict.fromkeys(writes(command))
+        # By the signature of what it reads: how often that was seen, and its plan once there is one.
+        self.variants: Recent[tuple[Any, ...], list[Any]] = Recent(4)
+
+
+class Script:
+    def __init__(self, batch: Sequence[commands.Runnable]) -> None:
+        self.commands = batch
+        self.stretches: dict[int, Stretch] = {}
+        start = 0
+        while start < len(batch):
+            end, reached = _stretch_end(batch, start)
+            if end - start >= _SHORTEST_STRETCH:
+                self.stretches[start] = Stretch(start, batch[start:end])
+            start = reached + 1
+
+
+def _stretch_end(batch: Sequence[commands.Runnable], start: int) -> tuple[int, int]:
+    """The last point at which no tape is open, and the first command that cannot be part of the stretch."""
+    open_tapes: dict[str, bool] = {}
+    made: set[str] = set()
+    end = index = start
+    for index in range(start, len(batch)):
+        command = batch[index]
+        if not _is_traceable(command) or getattr(command, "tape", None) not in made | {None}:
+            return end, index
+        if isinstance(command, commands.Tape) and command.id:
+            made.add(command.id)
+            open_tapes[command.id] = command.persistent
+        elif isinstance(command, commands.DropTape) or (
+            isinstance(command, commands.Derivative) and not open_tapes.get(command.tape)
+        ):
+            open_tapes.pop(command.tape, None)
+        if not open_tapes:
+            end = index + 1
+    return end, index
+
+
+def _is_traceable(command: commands.Runnable) -> bool:
+    """Ids that the service makes up differ each time, so every one must be given."""
+    if isinstance(command, commands.Op):
+        return not command.fetch
+    if isinstance(command, commands.Derivative):
+        return not command.fetch and command.outputs is not None
+    if isinstance(command, commands.Tensor):
+        return command.id is not None and not command.variable
+    if isinstance(command, commands.Tape):
+        return command.id is not None
+    return isinstance(command, commands.BodyCommand)
+
+
+class Scripts:
+    """A batch is remembered from its second coming, so that those that never return cost no memory."""
+
+    def __init__(self) -> None:
+        self._seen: Recent[int, None] = Recent(8 * _REMEMBERED)
+        self._scripts: Recent[bytes, Script] = Recent(_REMEMBERED)
+
+    def known(self, text: bytes) -> Script | None:
+        return self._scripts.entries.get(text) if len(text) <= _MAX_TEXT_BYTES else None
+
+    def sight(self, text: bytes, batch: Sequence[commands.Runnable]) -> Script | None:
+        if len(text) > _MAX_TEXT_BYTES:
+            return None
+        if text in self._scripts.entries or hash(text) in self._seen.entries:
+            return self._scripts.get(text, lambda: Script(batch))
+        self._seen.get(hash(text), lambda: None)
+        return None
