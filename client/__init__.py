@@ -1,0 +1,47 @@
+"""Tapewire's Python client. What this module exports is its whole public interface.
+
+import tapewire.client as tw
+
+async with tw.connect(url) as ctx:
+    x = ctx.tensor([1.0, 2.0])
+    with ctx.tape(x) as tape:
+        y = tw.sum(tw.tanh(x) ** 2)
+    print(await tape.gradient(y, x))
+"""
+
+from tapewire.client import functions, ops
+from tapewire.client.connecting import connect, connect_blocking
+from tapewire.client.context import Context
+from tapewire.client.control import cond, scan, while_loop
+from tapewire.client.function import Function, custom_gradient
+from tapewire.client.functions import *  # noqa: F403
+from tapewire.client.http import NetworkError
+from tapewire.client.optimizers import SGD, Adam, Momentum
+from tapewire.client.tape import Tape
+from tapewire.client.tensor import Tensor, Variable
+from tapewire.wire.errors import (
+    AbortedError,
+    AlreadyExistsError,
+    CancelledError,
+    DataLossError,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InternalError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    TapewireError,
+    UnauthenticatedError,
+    UnavailableError,
+    UnimplementedError,
+)
+
+__all__ = [
+    "SGD", "AbortedError", "Adam", "AlreadyExistsError", "CancelledError", "Context", "DataLossError",
+    "DeadlineExceededError", "FailedPreconditionError", "Function", "InternalError", "InvalidArgumentError",
+    "Momentum", "NetworkError", "NotFoundError", "PermissionDeniedError", "ResourceExhaustedError", "Tape",
+    "TapewireError", "Tensor", "UnauthenticatedError", "UnavailableError", "UnimplementedError", "Variable",
+    "cond", "connect", "connect_blocking", "custom_gradient", "ops", "scan", "while_loop",
+]  # fmt: skip
+__all__ += functions.__all__

@@ -2,6 +2,8 @@ import httpx
 import pytest
 from support import Caller, serving
 
+import tapewire.client as tw
+
 
 @pytest.fixture(scope="session")
 def url():
@@ -21,3 +23,18 @@ def caller(http):
     context = Caller(http)
     yield context
     http.delete(context.path)
+
+
+@pytest.fixture(params=["websocket", "http", "embedded"])
+async def any_ctx(request, url):
+    """A client connection by each way that commands can travel."""
+    options = {"transport": "http"} if request.param == "http" else {}
+    async with tw.connect(None if request.param == "embedded" else url, **options) as context:
+        assert context.transport == request.param
+        yield context
+
+
+@pytest.fixture
+async def ctx(url):
+    async with tw.connect(url) as context:
+        yield context

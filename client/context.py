@@ -1,0 +1,136 @@
+"""The object that `connect` gives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tapewire.client.formulas import as_python
+from tapewire.client.function import Arguments, Function, value_and_grad
+from tapewire.client.session import Session
+from tapewire.client.tape import Tape
+from tapewire.client.tensor import Tensor, Variable, as_array
+from tapewire.client.tracing import Defined
+from tapewire.client.trees import leaves_of, rebuild
+from tapewire.executor.ops.spec import spec
+from tapewire.wire import commands
+from tapewire.wire.dtypes import DTYPES
+from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.replies import Checked
+
+
+class Context:
+    """A context on a service.
+
+    Nothing waits until a value is needed. The methods that do wait return an awaitable after `connect`, and
+    the result itself after `connect_blocking`.
+    """
+
+    def __init__(self, session: Session, name: str) -> None:
+        self.id = name
+        self._session = session
+
+    def __repr__(self) -> str:
+        return f"Context(id={self.id!r})"
+
+    @property
+    def transport(self) -> str:
+        """How commands travel just now: "websocket", "http" or "embedded"."""
+        socket = self._session.channel.socket
+        return "http" if socket is None else socket.kind
+
+    def tensor(self, value: Any, dtype: Any = None, *, name: str | None = None, copy: bool = True) -> Tensor:
+        """A tensor from an array, a number or nested lists. One with a `name` outlives its Python object.
+
+        With `copy=False` the array is sent from where it is, and must not change before the next read or sync.
+        """
+        if isinstance(value, Tensor) and name is None:
+            return value.astype(dtype or value.dtype)
+        return self._session.upload(as_array(value, dtype, copy), name)
+
+    def variable(self, value: Any, dtype: Any = None, *, name: str | None = None, trainable: bool = True) -> Variable:
+        """A variable from a tensor, an array, a number or nested lists. Tapes watch a trainable one unasked."""
+        if self._session.tracing:
+            raise InvalidArgumentError("a traced function runs its Python once, so make its variables before it.")
+        if isinstance(value, Tensor):
+            made = self._session.variable_from(value if dtype is None else value.astype(dtype), name, trainable)
+        else:
+            made = self._session.upload(as_array(value, dtype), name, trainable)
+        assert isinstance(made, Variable)
+        return made
+
+    def find(self, name: str, *, variable: bool = False) -> Any:
+        """Waits for the tensor, or variable, that the context already has under `name`."""
+        session = self._session
+
+        async def describe() -> Tensor:
+            copy = commands.Op(op="Identity", inputs=[name])
+            reply = await session.http.json("POST", f"{session.path}/ops", copy, params={"scope": "once"})
+            found = spec(DTYPES[reply["outputs"][0]["dtype"]], reply["outputs"][0]["shape"])
+            if variable:
+                return session.named_variable(name, found)
+            return Tensor(session, session.outbox, name, found, owned=False)
+
+        return session.after_flush(describe)
+
+    def tape(self, *watched: Any, persistent: bool = False) -> Tape:
+        """For a `with` block. It watches these tensors, and trainable variables by itself."""
+        return Tape(self._session, watched, persistent)
+
+    def function(self, function: Callable[..., Any]) -> Function:
+        """Traces a Python function of tensors, once per signature, and calls it as one op."""
+        return Function(self._session, function)
+
+    def formula(self, expr: str, *params: str, **bound: Any) -> Function:
+        """A function of `params`, from a formula whose other names are given in `bound`."""
+        fixed = {name: x if isinstance(x, Tensor | int | float) else self.tensor(x) for name, x in bound.items()}
+        return Function(self._session, as_python(self._session, expr, params, fixed))
+
+    def value_and_grad(self, function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+        """A traced function that gives a scalar function's value, and its gradient for the arguments `argnums`.
+
+        If those arguments are tensors, so are the results. If they are arrays, it waits and gives arrays.
+        """
+        return value_and_grad(self._session, function, argnums)
+
+    def check_gradient(self, function: Callable[..., Any], *args: Any, rtol: float = 1e-6, atol: float = 1e-9) -> Any:
+        """Waits for a comparison of the function's derivatives with central differences, in float64."""
+        leaves, structure = leaves_of(args)
+        wide = [self._widened(x) for x in leaves]
+        arguments = Arguments(self._session, rebuild(structure, iter(wide)), {})
+        traced = arguments.trace(function)
+        defined = Defined(traced, {})
+        inputs = {param.id: x.id for param, x in zip(traced.body.params, arguments.inputs, strict=True)}
+        check = commands.Check(name=defined.name, inputs=inputs, rtol=rtol, atol=atol)
+        return self._session.ask([check], None, lambda results: msgspec.convert(results[0], Checked))
+
+    def _widened(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic | float | list):
+            value = self.tensor(value)
+        return value.astype("float64") if isinstance(value, Tensor) and value._spec.is_float else value
+
+    def read(self, tensors: Any, timeout_s: float | None = None) -> Any:
+        """Waits for a tuple, list or dict of tensors in one round trip, and gives the same with arrays."""
+        leaves, structure = leaves_of(tensors)
+        if not all(isinstance(leaf, Tensor) for leaf in leaves):
+            raise InvalidArgumentError("read takes tensors, or tuples, lists and dicts of them.")
+        return self._session.read(leaves, timeout_s, lambda arrays: rebuild(structure, iter(arrays)))
+
+    def sync(self, timeout_s: float | None = None) -> Any:
+        """Waits for this task's work so far, and raises its first failure."""
+        return self._session.ask([commands.Sync()], timeout_s, lambda _: None)
+
+    def cancel(self) -> Any:
+        """Ends this task's queued and looping work, and waits until the service has heard."""
+        return self._session.cancel()
+
+    def stats(self) -> Any:
+        """Waits for the context's figures for memory and work."""
+        session = self._session
+
+        async def fetch() -> dict[str, int]:
+            stats: dict[str, int] = (await session.http.json("GET", session.path))["stats"]
+            return stats
+
+        return session.after_flush(fetch)

@@ -1,0 +1,121 @@
+"""Branches and loops that run on the service. Their functions are traced, and may close over tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapewire.client.session import Session, session_of
+from tapewire.client.tensor import Tensor, as_array
+from tapewire.client.tracing import Body, Defined, Traced, issue_call, lifted_by
+from tapewire.client.trees import leaves_of, rebuild
+from tapewire.executor.ops.spec import Spec
+from tapewire.wire.errors import InvalidArgumentError
+
+
+def _tensor(session: Session, value: Any, dtype: Any = None) -> Tensor:
+    return value if isinstance(value, Tensor) else session.upload(as_array(value, dtype))
+
+
+def _trace(session: Session, function: Callable[..., Any], structure: Any, specs: Sequence[Spec]) -> Traced:
+    body = Body(session)
+    arguments = rebuild(structure, iter([body.param(spec) for spec in specs]))
+    return body.run(lambda: function(*arguments))
+
+
+def _require_condition(what: str, specs: Sequence[Spec]) -> None:
+    if len(specs) != 1 or specs[0].size != 1 or specs[0].dtype.kind != "b":
+        raise InvalidArgumentError(f"{what} must be one bool scalar, but it is {list(specs)}.")
+
+
+def _settle_carries(
+    what: str, session: Session, initial: list[Any], trace: Callable[[list[Spec]], Traced], whole: bool
+) -> tuple[list[Tensor], Traced]:
+    """A carry that starts as a Python number takes the dtype that the body returns for it."""
+    floats = [x.dtype for x in initial if isinstance(x, Tensor) and x._spec.is_float]
+    guesses = {int: "int64", float: np.result_type(*floats) if floats else None}
+    carries = [_tensor(session, x, guesses.get(type(x))) for x in initial]
+    for _ in range(len(carries) + 1):
+        traced = trace([x._spec for x in carries])
+        returned = traced.specs if whole else traced.specs[: len(carries)]
+        if returned == [x._spec for x in carries]:
+            return carries, traced
+        if len(returned) == len(carries):
+            carries = [
+                _tensor(session, x, spec.dtype) if isinstance(x, int | float | list) else carry
+                for x, carry, spec in zip(initial, carries, returned, strict=True)
+            ]
+    raise InvalidArgumentError(
+        f"{what}: the carries are {[x._spec for x in carries]}, but the body returns {returned} for them; "
+        "they must stay the same in number, dtype and shape."
+    )
+
+
+def cond(condition: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
+    """`then(*operands)` if the condition holds, else `otherwise(*operands)`. Only that one runs."""
+    leaves, structure = leaves_of(operands)
+    session = session_of([condition, *leaves])
+    inputs = [_tensor(session, x) for x in (condition, *leaves)]
+    _require_condition("cond: the condition", [inputs[0]._spec])
+    first, second = (_trace(session, f, structure, [x._spec for x in inputs[1:]]) for f in (then, otherwise))
+    if (first.specs, first.structure) != (second.specs, second.structure):
+        raise InvalidArgumentError(
+            f"cond: one branch returns {first.specs} and the other {second.specs}; they must agree in structure, "
+            "dtype and shape."
+        )
+    lifted = lifted_by(first, second)
+    branches = {"then": Defined(first, lifted), "else": Defined(second, lifted)}
+    return rebuild(first.structure, iter(issue_call(session, "If", [*inputs, *lifted.values()], first.specs, branches)))
+
+
+def while_loop(
+    condition: Callable[..., Any], body: Callable[..., Any], initial: Any, max_iterations: int = 1_000_000
+) -> Any:
+    """Replaces the carries by `body(*carries)` while `condition(*carries)` holds, and returns the last.
+
+    `initial` is a tuple or list of carries, or a single one. Reaching `max_iterations` is a failure.
+    """
+    several = isinstance(initial, tuple | list)
+    leaves, structure = leaves_of(tuple(initial) if several else (initial,))
+    session = session_of(leaves)
+    carries, turn = _settle_carries(
+        "while_loop", session, leaves, lambda specs: _trace(session, body, structure, specs), True
+    )
+    test = _trace(session, condition, structure, turn.specs)
+    _require_condition("while_loop: the condition", test.specs)
+    lifted = lifted_by(test, turn)
+    attrs = {
+        "cond": Defined(test, lifted),
+        "body": Defined(turn, lifted, carried=True),
+        "max_iterations": int(max_iterations),
+    }
+    inputs = [*carries, *lifted.values()]
+    results = rebuild(structure, iter(issue_call(session, "While", inputs, [x._spec for x in inputs], attrs)))
+    return results if several else results[0]
+
+
+def scan(body: Callable[[Any, Any], tuple[Any, Any]], initial: Any, xs: Any) -> tuple[Any, Any]:
+    """Runs `carry, y = body(carry, x)` for each row x of `xs`. Returns the last carry, and the ys stacked."""
+    (leaves, carry_structure), (cut, row_structure) = leaves_of(initial), leaves_of(xs)
+    session = session_of([*leaves, *cut])
+    cut = [_tensor(session, x) for x in cut]
+    if not cut or any(not x.shape or x.shape[0] != cut[0].shape[0] for x in cut):
+        raise InvalidArgumentError(f"scan: xs must be tensors of one length, but they are {[x._spec for x in cut]}.")
+    rows = [x._spec.with_shape(x.shape[1:]) for x in cut]
+
+    def pair(carry: Any, x: Any) -> tuple[Any, Any]:
+        result = body(carry, x)
+        if not isinstance(result, tuple | list) or len(result) != 2 or len(leaves_of(result[0])[0]) != len(leaves):
+            raise InvalidArgumentError("scan: the body must return the next carry, and a value to stack or None.")
+        return result[0], result[1]
+
+    structure = (tuple, (carry_structure, row_structure))
+    carries, turn = _settle_carries(
+        "scan", session, leaves, lambda specs: _trace(session, pair, structure, specs + rows), False
+    )
+    lifted, count = lifted_by(turn), len(carries)
+    inputs = [*carries, *lifted.values()]
+    stacked = [spec.with_shape((len(cut[0]), *spec.shape)) for spec in turn.specs[count:]]
+    attrs = {"body": Defined(turn, lifted, count, carried=True), "num_carry": len(inputs)}
+    results = issue_call(session, "Scan", inputs + cut, [x._spec for x in inputs] + stacked, attrs)
+    return rebuild(turn.structure, iter(results[:count] + results[len(inputs) :]))  # type: ignore[no-any-return]

@@ -1,0 +1,110 @@
+"""Plain HTTP calls, retried wherever that is safe."""
+
+import asyncio
+import itertools
+import random
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+
+import httpx
+import msgspec
+import numpy as np
+
+from tapewire.executor.ops.spec import Spec
+from tapewire.wire import npy
+from tapewire.wire.dtypes import Array
+from tapewire.wire.errors import InternalError, TapewireError, UnavailableError, from_problem
+
+T = TypeVar("T")
+
+RETRIED_STATUSES = (429, 503)
+
+
+class NetworkError(TapewireError):
+    """The service could not be reached. Unlike its own errors, this does not say whether a request ran."""
+
+    code, status = "NETWORK", 0
+
+
+def error_of(reply: httpx.Response) -> TapewireError:
+    if reply.headers.get("content-type", "").startswith("application/problem+json"):
+        return from_problem(reply.json())
+    kind = UnavailableError if reply.status_code in (502, 503, 504) else InternalError
+    return kind(f"{reply.url} answered {reply.status_code}, and not as Tapewire does: {reply.text[:200]!r}")
+
+
+class Http:
+    def __init__(self, client: httpx.AsyncClient, retry_s: float) -> None:
+        self.client = client
+        self._retry_s = retry_s
+        # A service that has never answered is more likely a wrong address than a passing fault.
+        self._reached = False
+
+    async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """For a request that does no harm if it arrives twice."""
+        deadline = None
+        for count in itertools.count():
+            try:
+                result = await attempt()
+                self._reached = True
+                return result
+            except httpx.TransportError as broken:
+                error: TapewireError = NetworkError(f"no answer from {self.client.base_url}: {broken!r}")
+                if not self._reached:
+                    raise error from broken
+            except TapewireError as refusal:
+                if refusal.status not in RETRIED_STATUSES:
+                    raise
+                error = refusal
+            deadline = deadline or time.monotonic() + self._retry_s
+            pause = min(0.02 * 2**count, 2.0) * random.uniform(0.5, 1)
+            if time.monotonic() + pause > deadline:
+                break
+            await asyncio.sleep(pause)
+        raise error
+
+    async def request(self, method: str, path: str, **options: Any) -> httpx.Response:
+        if method == "POST":
+            options["headers"] = {**options.get("headers", {}), "Idempotency-Key": secrets.token_hex(16)}
+        return await self.retrying(lambda: self.once(method, path, **options))
+
+    async def once(self, method: str, path: str, **options: Any) -> httpx.Response:
+        reply = await self.client.request(method, path, **options)
+        if not reply.is_success:
+            raise error_of(reply)
+        return reply
+
+    async def json(self, method: str, path: str, body: object = None, **options: Any) -> Any:
+        content = None if body is None else msgspec.json.encode(body)
+        return (await self.request(method, path, content=content, **options)).json()
+
+    async def download(self, path: str, spec: Spec, params: dict[str, Any]) -> Array:
+        """A tensor, written straight into its array as it arrives."""
+        array = np.empty(spec.shape, spec.dtype.newbyteorder("<"))
+        target, header = array.reshape(-1).view(np.uint8).data, len(npy.npy_header(array))
+
+        async def attempt() -> Array:
+            headers = {"Accept": npy.MEDIA_TYPE, "Accept-Encoding": "identity"}
+            async with self.client.stream("GET", path, headers=headers, params=params) as reply:
+                if not reply.is_success:
+                    await reply.aread()
+                    raise error_of(reply)
+                position = -header
+                async for chunk in reply.aiter_raw():
+                    data = memoryview(chunk)[max(-position, 0) :]
+                    position += len(chunk)
+                    if len(data) and position <= len(target):
+                        target[position - len(data) : position] = data
+            if position != len(target):
+                raise InternalError(f"a tensor of {spec} takes {len(target)} bytes, but {position} came.")
+            return array.astype(spec.dtype, copy=False)
+
+        return await self.retrying(attempt)
+
+
+async def in_chunks(pieces: list[Any], size: int = 1 << 20) -> AsyncIterator[bytes]:
+    for piece in pieces:
+        for start in range(0, len(piece), size):
+            yield piece[start : start + size]

@@ -1,0 +1,139 @@
+"""The commands that have not been sent yet, and the release of whatever Python has dropped."""
+
+import itertools
+import secrets
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tapewire.client.sheet import Sheet
+from tapewire.wire import commands, frames
+from tapewire.wire.dtypes import Array
+from tapewire.wire.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from tapewire.client.tensor import Tensor
+
+# A frame is cut between steps if it can be, so that the service sees each step whole and can reuse its plan.
+FULL_COMMANDS = 2048
+_OVERFULL_COMMANDS = 131_072
+_FULL_BYTES = 1 << 20
+_encode = msgspec.json.Encoder().encode
+
+
+class Outbox(Sheet):
+    def __init__(self, owner: object) -> None:
+        """The `owner`, a task or thread, has the context's own lane. A shared context has no owner."""
+        # It keeps these ids apart from callers' own names, other connections' ids, and those in a checkpoint.
+        prefix = f"_{secrets.token_hex(4)}."
+        super().__init__(prefix)
+        self.caller: object = None
+        # Finalisers may run at any point and on any thread, so they only append to these.
+        self.dropped_small: list[str] = []
+        self.dropped: list[tuple[str, str]] = []
+        self.function_names = (f"{prefix}f{n}" for n in itertools.count(1))
+        self.functions: set[str] = set()
+        self._data: list[frames.Bytes] = []
+        self._data_bytes = 0
+        # Dropped, but still bound on the service: most are rebound before a release is needed.
+        self._stale: set[str] = set()
+        self._lanes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary(
+            {} if owner is None else {owner: ""}
+        )
+        self._lane_names = (f"{prefix}lane{n}" for n in itertools.count(1))
+        self._lane = ""
+
+    def switch(self, caller: object) -> None:
+        """Each task has its own lane, and so its own failures, `sync` and `cancel`."""
+        self.caller = caller
+        if (lane := self.lane_of(caller)) != self._lane:
+            self.commands.append(commands.Lane(name=lane))
+            self._lane = lane
+
+    def lane_of(self, caller: object) -> str:
+        if caller is None:  # a callback of the event loop
+            return ""
+        if caller not in self._lanes:
+            self._lanes[caller] = next(self._lane_names)
+        return self._lanes[caller]
+
+    def take_id(self) -> str:
+        dropped = self.dropped_small
+        if len(dropped) == 1 and not self.dropped:  # a chain of ops frees one id for each that it needs
+            return dropped.pop()
+        self.collect()
+        name = self.ids.take()
+        self._stale.discard(name)
+        return name
+
+    def collect(self) -> None:
+        while self.dropped_small:
+            name = self.dropped_small.pop()
+            self._stale.add(name)
+            self.ids.give_back(name)
+        while self.dropped:
+            kind, name = self.dropped.pop()
+            if kind == "tape":
+                self.drop_tape(name)
+            elif kind == "function":
+                self.functions.remove(name)
+                self.commands.append(commands.DropFunction(name=name))
+            else:
+                self._release_now(name)
+
+    def forget_tape(self, name: str) -> None:
+        self.dropped.append(("tape", name))
+
+    def refer(self, tensor: "Tensor") -> "Tensor":
+        raise misplaced(tensor)
+
+    def attach(self, array: Array) -> int:
+        """The part of the next frame that will hold `array`, which must not change until it is sent."""
+        self._data.append(frames.array_bytes(array))
+        self._data_bytes += array.nbytes
+        return len(self._data) - 1
+
+    def is_full(self) -> bool:
+        count = len(self.commands)
+        if self.tapes:
+            return count >= _OVERFULL_COMMANDS or self._data_bytes >= 16 * _FULL_BYTES
+        return count >= FULL_COMMANDS or self._data_bytes >= _FULL_BYTES
+
+    def cut(self, waiting: list[Any]) -> tuple[bytes, list[frames.Bytes]]:
+        """Everything so far, then `waiting`, as a batch and its data."""
+        self.collect()
+        if self._stale:
+            self.commands.append(commands.Release(ids=sorted(self._stale)))
+            self._stale.clear()
+        batch, data = _encode(commands.Batch(commands=self.commands + waiting)), self._data
+        self.commands, self._data, self._data_bytes = [], [], 0
+        self.caller, self._lane = None, ""
+        return batch, data
+
+    def farewell(self) -> None:
+        """Leaves a context that lives on with nothing of this connection's but what it named."""
+        self.collect()
+        for name in list(self.tapes):
+            self.drop_tape(name)
+        self.commands += [commands.DropFunction(name=name) for name in sorted(self.functions)]
+        self._stale.update(self.ids.in_use())
+
+    def _release_now(self, name: str) -> None:
+        """On the op that read it, if that was the last command, so that the op may take its buffer."""
+        last = self.commands[-1] if self.commands else None
+        if type(last) is commands.Op and name in last.inputs:
+            last.release = [*(last.release or ()), name]
+        else:
+            self.commands.append(commands.Release(ids=[name]))
+        self.ids.give_back(name)
+
+
+def misplaced(tensor: "Tensor") -> InvalidArgumentError:
+    if isinstance(tensor._sheet, Outbox):
+        return InvalidArgumentError(
+            f"the tensor {tensor.id} belongs to another connection; read it, and upload it here."
+        )
+    return InvalidArgumentError(
+        "a tensor from inside a traced function is used after that function; return it from the function instead."
+    )

@@ -1,0 +1,321 @@
+"""A connection's working state: checks each op, names its outputs, and buffers its command."""
+
+import asyncio
+import contextvars
+import math
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+from anyio.from_thread import BlockingPortal
+
+from tapewire.client.channel import SOCKET_BYTES, Channel
+from tapewire.client.http import Http
+from tapewire.client.outbox import FULL_COMMANDS, Outbox
+from tapewire.client.sheet import Sheet, State
+from tapewire.client.tensor import Number, Tensor, Variable, as_array
+from tapewire.executor.ops.binding import BINDINGS, Binding, bind
+from tapewire.executor.ops.random import KEY
+from tapewire.executor.ops.record import OPS, Site
+from tapewire.executor.ops.spec import Spec, spec_of
+from tapewire.wire import commands
+from tapewire.wire.dtypes import NAMES, Array
+from tapewire.wire.errors import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError
+
+T = TypeVar("T")
+
+_open: list["Session"] = []
+_innermost: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("tapewire session", default=None)
+
+
+class Session:
+    def __init__(self, http: Http, channel: Channel, path: str, shared: bool) -> None:
+        self.http = http
+        self.channel = channel
+        self.path = path
+        self.lock = threading.RLock()
+        self.portal: BlockingPortal | None = None
+        self._shared = shared
+        self._named: dict[str, Variable] = {}
+        self._serve(asyncio.current_task)
+
+    def block_through(self, portal: BlockingPortal) -> None:
+        """From now on threads call, and whatever would be awaited is waited for."""
+        self.portal = portal
+        self._serve(threading.current_thread)
+
+    def _serve(self, caller: Callable[[], object]) -> None:
+        self._caller = caller
+        self.outbox = Outbox(None if self._shared else caller())
+        self.state = contextvars.ContextVar("tapewire state", default=State(self.outbox))  # noqa: B039
+
+    @contextmanager
+    def ambient(self) -> Iterator[None]:
+        """Makes this the connection of ops that have no tensor among their inputs."""
+        _open.append(self)
+        outer = _innermost.get()
+        _innermost.set(self)
+        try:
+            yield
+        finally:
+            _open.remove(self)
+            _innermost.set(outer)
+
+    def sheet(self) -> Sheet:
+        """Where this caller's next command goes, set up for it. Hold the lock while writing there."""
+        state = self.state.get()
+        sheet = state.sheet
+        if sheet is self.outbox and (caller := self._caller()) is not self.outbox.caller:
+            self.outbox.switch(caller)
+        if state is not sheet.state:
+            sheet.adopt(state)
+        return sheet
+
+    @property
+    def tracing(self) -> bool:
+        return self.state.get().sheet is not self.outbox
+
+    def issue(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
+        """This is the hot path. A call seen before, of a small plain op, takes only this method."""
+        sheet = self.state.get().sheet
+        inputs: list[Any] = []
+        key: list[Any] = [name, repr(attrs) if attrs else None]
+        for x in operands:
+            kind = type(x)
+            if (kind is Tensor or kind is Variable) and x._sheet is sheet:
+                inputs.append(x.id)
+                key.append(x._spec)
+            else:
+                inputs.append(x)
+                key.append(x if (kind is float or kind is int) and x and x - x == 0 else None)
+        binding = BINDINGS.get(tuple(key))
+        if binding is None or not binding.plain:
+            return self._issue_any(name, operands, attrs)
+        with self.lock:
+            self.sheet()
+            result = Tensor(self, sheet, sheet.take_id(), binding.site.outputs[0])
+            sheet.commands.append(
+                commands.Op(op=name, inputs=inputs, attrs=_plain(attrs) if attrs else None, outputs=[result.id])
+            )
+            for tape in sheet.active:
+                tape._note(binding.site, operands, (result._key,))
+            if len(sheet.commands) >= FULL_COMMANDS:
+                self.flush_if_full()
+        return result
+
+    def _issue_any(self, name: str, given: Sequence[Any], raw_attrs: Mapping[str, Any] | None) -> Any:
+        op, attrs = OPS[name], _plain(raw_attrs or {})
+        operands = [self.operand(x) for x in given]
+        numbers = [x for x in operands if isinstance(x, Number)]
+        typed = [x.dtype for x in operands if isinstance(x, Tensor) and not isinstance(x, Number) and x._spec.is_float]
+        if numbers and typed and (dtype := np.result_type(*typed)) != np.float64:
+            operands = [x.astype(dtype) if isinstance(x, Number) else x for x in operands]
+        for position, x in enumerate(operands[: op.updates]):
+            if not isinstance(x, Variable):
+                raise InvalidArgumentError(f"{name}: input {position} must be a variable; make it with ctx.variable.")
+        binding: Binding = bind(
+            name, [KEY] * op.draws + [x._spec if isinstance(x, Tensor) else x for x in operands], attrs
+        )
+        site = binding.site
+        untyped = bool(numbers) and len(numbers) == sum(isinstance(x, Tensor) for x in operands) and name != "Cast"
+        results = self.write_op(name, operands, attrs, site.outputs[op.updates :], site, Number if untyped else Tensor)
+        return None if op.updates else tuple(results) if op.multiple else results[0]
+
+    def write_op(
+        self,
+        name: str,
+        operands: Sequence[Any],
+        attrs: dict[str, Any],
+        outputs: Sequence[Spec],
+        site: Site,
+        kind: type[Tensor] = Tensor,
+        noted: Sequence[Any] | None = None,
+    ) -> list[Tensor]:
+        """`noted` are the inputs as tapes see them, where that is more than `operands`."""
+        inputs = [x.id if isinstance(x, Tensor) else _literal(x) for x in operands]
+        with self.lock:
+            sheet = self.sheet()
+            results = [(kind if spec.is_float else Tensor)(self, sheet, sheet.take_id(), spec) for spec in outputs]
+            sheet.commands.append(
+                commands.Op(op=name, inputs=inputs, attrs=attrs or None, outputs=[x.id for x in results])
+            )
+            for tape in sheet.active if results else ():
+                tape._note(site, operands if noted is None else noted, [x._key for x in results])
+            self.flush_if_full()
+        return results
+
+    def operand(self, x: Any) -> Any:
+        """A tensor that this caller's sheet can name, or an untyped literal."""
+        if isinstance(x, np.ndarray | np.generic):
+            x = self.upload(as_array(x, None))
+        elif isinstance(x, str):
+            raise InvalidArgumentError(f"an op's input must be a tensor, an array or a number, but one is {x[:40]!r}.")
+        if isinstance(x, Tensor) and x._sheet is not (sheet := self.state.get().sheet):
+            return sheet.refer(x)
+        return x
+
+    def upload(self, array: Array, name: str | None = None, trainable: bool | None = None) -> Tensor:
+        """A variable unless `trainable` is None. The array must not change until it is sent."""
+        with self.lock:
+            tensor = self._new(spec_of(array), name, trainable)
+            self.outbox.commands.append(
+                commands.Tensor(
+                    id=tensor.id,
+                    dtype=NAMES[array.dtype],
+                    shape=list(array.shape),
+                    part=self.outbox.attach(array),
+                    variable=trainable is not None,
+                    trainable=trainable is not False,
+                )
+            )
+            tensor._remember(array)
+            self.flush_if_full()
+        return tensor
+
+    def variable_from(self, source: Tensor, name: str | None, trainable: bool) -> Tensor:
+        source = self.operand(source)
+        with self.lock:
+            variable = self._new(source._spec, name, trainable)
+            self.outbox.commands.append(
+                commands.Tensor(id=variable.id, source=source.id, variable=True, trainable=trainable)
+            )
+        return variable
+
+    def _new(self, spec: Spec, name: str | None, trainable: bool | None) -> Tensor:
+        outbox = self.outbox
+        outbox.switch(self._caller())
+        if name in self._named:
+            raise AlreadyExistsError(f"{name!r} is a variable; update it with assign.")
+        given = outbox.take_id() if name is None else commands.check_id(name, "name")
+        if trainable is None:
+            return Tensor(self, outbox, given, spec, name is None)
+        variable = Variable(self, outbox, given, spec, name is None, trainable)
+        if name is not None:
+            self._named[name] = variable
+        return variable
+
+    def named_variable(self, name: str, spec: Spec) -> Variable:
+        """One object for each name, so that tapes know it as one variable."""
+        known = self._named.get(name)
+        if known is None or known._spec is not spec:
+            known = self._named[name] = Variable(self, self.outbox, name, spec, False, True)
+        return known
+
+    def flush_if_full(self) -> None:
+        if self.outbox.is_full():
+            flushed = self.ask([], None, list)
+            if asyncio.iscoroutine(flushed):
+                flushed.close()
+
+    def ask(self, waiting: list[Any], timeout_s: float | None, then: Callable[[list[Any]], Any]) -> Any:
+        """Sends all that is buffered, then `waiting`. Gives `then` of their results, or an awaitable of that."""
+        with self.lock:
+            self.outbox.switch(self._caller())
+            frame = self.channel.number(*self.outbox.cut(waiting), timeout_s)
+        if self.portal is None:
+            return _finish(self.channel.send(frame), then)
+        return self.wait(lambda: _finish(self.channel.send(frame), then))
+
+    def wait(self, start: Callable[[], Awaitable[T]]) -> Any:
+        """The awaitable itself; or, for a blocking connection, its result."""
+        if self.portal is None:
+            return start()
+        if self.channel.failure is not None:
+            raise self.channel.failure.with_fields()
+        return self.portal.call(start)
+
+    def after_flush(self, request: Callable[[], Awaitable[T]]) -> Any:
+        """For a plain HTTP request that must see every command so far."""
+        return self.ask([], None, lambda _: request())
+
+    def read(self, tensors: Sequence[Tensor], timeout_s: float | None, then: Callable[[list[Array]], Any]) -> Any:
+        if self.tracing or any(x._sheet is not self.outbox and x._session is self for x in tensors):
+            raise FailedPreconditionError(
+                "a tensor has no value while a function is being traced; return it from the function, and use "
+                "tw.cond or tw.while_loop in place of Python's `if` and `while`."
+            )
+        # A large value is fetched by a request of its own, by when a variable may have moved on.
+        kept = [self.operand(x) for x in tensors]
+        kept = [self.issue("StopGradient", (x,), None) if type(x) is Variable and _is_bulky(x) else x for x in kept]
+
+        def deliver(arrays: list[Array]) -> Any:
+            for tensor, array in zip(tensors, arrays, strict=True):
+                tensor._remember(array)
+            return then(arrays)
+
+        async def with_bulky(small: list[Array]) -> Any:
+            params = {} if timeout_s is None else {"timeout_s": timeout_s}
+            found = iter(small)
+            return deliver(
+                [
+                    await self.http.download(f"{self.path}/tensors/{x.id}", x._spec, params)
+                    if _is_bulky(x)
+                    else next(found)
+                    for x in kept
+                ]
+            )
+
+        reads = [commands.Read(id=x.id) for x in kept if not _is_bulky(x)]
+        return self.ask(reads, timeout_s, deliver if len(reads) == len(kept) else with_bulky)
+
+    def cancel(self) -> Any:
+        """In order; and if earlier frames are held up, perhaps by the work to be cancelled, also past them."""
+        lane, held_up = self.outbox.lane_of(self._caller()), self.channel.busy
+        with self.lock:
+            self.outbox.switch(self._caller())
+            frame = self.channel.number(*self.outbox.cut([commands.Cancel()]), None)
+        sent = None if self.portal else self.channel.send(frame)
+
+        async def finish() -> None:
+            answered = sent or self.channel.send(frame)
+            urgent = commands.Batch(commands=[commands.Lane(name=lane), commands.Cancel()])
+            while held_up and not (await asyncio.wait([answered], timeout=0.05))[0]:
+                await self.http.json("POST", f"{self.path}/batch", urgent)
+            await answered
+
+        return self.wait(finish)
+
+
+def session_of(values: Sequence[Any]) -> Session:
+    for value in values:
+        if isinstance(value, Tensor):
+            return value._session
+    session = _innermost.get()
+    if session not in _open and len(_open) != 1:
+        raise FailedPreconditionError("no input is a tensor, and this is not inside the block of one tw.connect().")
+    return session if session in _open else _open[0]
+
+
+async def _finish(results: Awaitable[list[Any]], then: Callable[[list[Any]], Any]) -> Any:
+    outcome = then(await results)
+    return await outcome if asyncio.iscoroutine(outcome) else outcome
+
+
+def _is_bulky(tensor: Tensor) -> bool:
+    return tensor._spec.nbytes > SOCKET_BYTES
+
+
+def _plain(value: Any) -> Any:
+    """Attributes as JSON has them, and safe from later changes by the caller."""
+    if type(value) in (int, bool, str, float) or value is None:
+        return value
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items() if item is not None}
+    if isinstance(value, np.dtype | type):
+        return np.dtype(value).name
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return [_plain(item) for item in value] if isinstance(value, list | tuple | range) else value
+
+
+def _literal(value: Any, nested: bool = False) -> Any:
+    """JSON has no NaN, and in an input's place a string would be an id."""
+    if isinstance(value, dict):
+        return {**value, "value": _literal(value.get("value"), True)}
+    if isinstance(value, list | tuple):
+        return [_literal(item, True) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value) if nested else {"value": str(value)}
+    return value

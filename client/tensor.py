@@ -1,0 +1,164 @@
+"""Tensors and variables, as Python holds them: an id, a dtype and a shape."""
+
+import itertools
+from collections.abc import Generator, Mapping, Sequence
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tapewire.client.sheet import Sheet
+from tapewire.executor.ops.notation import Operand
+from tapewire.executor.ops.record import DEVICE
+from tapewire.executor.ops.spec import Spec
+from tapewire.wire.dtypes import DTYPES, INT64, Array, checked_shape, dtype_named
+from tapewire.wire.errors import FailedPreconditionError, InvalidArgumentError
+from tapewire.wire.literals import convert, read_value
+
+if TYPE_CHECKING:
+    from tapewire.client.session import Session
+
+_SHOWN_CHARACTERS = 100
+_SHOWN_ELEMENTS = 64
+_new_key = itertools.count(1).__next__
+_first = itemgetter(0)
+
+
+class Tensor(Operand):
+    """An immutable tensor on the service. It may not be computed yet; `await` it for its value."""
+
+    __slots__ = ("__weakref__", "_key", "_owned", "_session", "_sheet", "_value", "id")
+
+    def __init__(self, session: "Session", sheet: Sheet, name: str, spec: Spec, owned: bool = True) -> None:
+        self.id = name
+        self._session = session
+        self._sheet = sheet
+        self._spec = spec
+        # Ids are reused, so tapes know a tensor by this.
+        self._key = _new_key()
+        # Whether dropping this object releases the id.
+        self._owned = owned
+        self._value: Array | None = None
+
+    def __del__(self) -> None:
+        outbox = self._session.outbox
+        if self._owned and self._sheet is outbox:
+            if self._spec.large or type(self) is Variable:
+                outbox.dropped.append(("tensor", self.id))
+            else:
+                outbox.dropped_small.append(self.id)
+
+    def _op(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
+        return self._session.issue(name, operands, attrs)
+
+    @property
+    def device(self) -> str:
+        return DEVICE
+
+    def numpy(self, timeout_s: float | None = None) -> Any:
+        """The value as a NumPy array. Await it, unless the connection is a blocking one."""
+        return self._session.read((self,), timeout_s, _first)
+
+    def __await__(self) -> Generator[Any, None, Array]:
+        if self._session.portal is not None:
+            raise FailedPreconditionError("this tensor belongs to a blocking connection; call .numpy() on it.")
+        return self.numpy().__await__()  # type: ignore[no-any-return]
+
+    def _now(self) -> Any:
+        """For Python's conversions, which cannot await."""
+        session = self._session
+        if session.portal is None and not session.tracing and self._sheet is session.outbox:
+            raise FailedPreconditionError("a tensor's value has to be awaited: use `await tensor`.")
+        return self.numpy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self._now(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self._now())
+
+    def __float__(self) -> float:
+        return float(self._now())
+
+    def __int__(self) -> int:
+        return int(self._now())
+
+    # A copy would release the id a second time.
+    def __copy__(self) -> "Tensor":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Tensor":
+        return self
+
+    def _remember(self, array: Array) -> None:
+        self._value = array.copy() if array.size <= _SHOWN_ELEMENTS else array.flat[:_SHOWN_ELEMENTS]
+
+    def __repr__(self) -> str:
+        text = f"{type(self).__name__}(id={self.id!r}, shape={self.shape}, dtype={self.dtype}, device={self.device!r}"
+        if self._value is None:
+            return text + ")"
+        # Of a long tensor only the start is kept, so it is shown flat.
+        value = " ".join(np.array2string(self._value, separator=", ").split())
+        if len(value) > _SHOWN_CHARACTERS or self._value.size < self.size:
+            value = value[:_SHOWN_CHARACTERS] + " [...]"
+        return f"{text}, value={value})"
+
+
+class Number(Tensor):
+    """A Python float passed to a traced function. Like that float, it takes its neighbours' dtype."""
+
+    __slots__ = ()
+
+
+class Variable(Tensor):
+    """A tensor that can be assigned. An op reads the value that it has when the op is issued."""
+
+    __slots__ = ("trainable",)
+
+    def __init__(self, session: "Session", sheet: Sheet, name: str, spec: Spec, owned: bool, trainable: bool) -> None:
+        super().__init__(session, sheet, name, spec, owned)
+        self.trainable = trainable
+        if trainable and spec.is_float:
+            self._key = -self._key
+
+    def assign(self, value: Any) -> None:
+        self._op("Assign", (self, value), None)
+
+    def assign_add(self, value: Any) -> None:
+        self._op("AssignAdd", (self, value), None)
+
+    def assign_sub(self, value: Any) -> None:
+        self._op("AssignSub", (self, value), None)
+
+    def __iadd__(self, value: Any) -> "Variable":  # type: ignore[misc]
+        self.assign_add(value)
+        return self
+
+    def __isub__(self, value: Any) -> "Variable":  # type: ignore[misc]
+        self.assign_sub(value)
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Tensor":
+        return self._session.variable_from(self, None, self.trainable)
+
+    def _remember(self, array: Array) -> None:
+        """A function call may change a variable unseen, so its value is never known."""
+
+
+def as_array(value: Any, dtype: Any, copy: bool = True) -> Array:
+    """Python numbers and lists are float64, as on the wire; arrays keep their dtype."""
+    wanted = None if dtype is None else dtype_named(dtype if isinstance(dtype, str) else np.dtype(dtype).name)
+    first = value
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if isinstance(first, int | float | str | list | tuple | None) and not isinstance(first, np.generic):
+        return read_value(value, wanted)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise InvalidArgumentError("the array has masked entries; fill them first.")
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise InvalidArgumentError(f"the data is {array.dtype}, but a tensor is one of {', '.join(DTYPES)}.")
+    checked_shape(array.shape)
+    fallback = INT64 if array.dtype.kind == "u" else DTYPES["float64"]
+    result = convert(array, wanted or DTYPES.get(array.dtype.name, fallback))
+    return np.array(result, order="C", copy=(copy and result is array) or None)

@@ -1,0 +1,129 @@
+"""Runs Python code on placeholders, and defines what it did as a function on the service."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tapewire.client.outbox import Outbox, misplaced
+from tapewire.client.session import Session
+from tapewire.client.sheet import Sheet, State
+from tapewire.client.tape import OPAQUE
+from tapewire.client.tensor import Number, Tensor, as_array
+from tapewire.client.trees import leaves_of
+from tapewire.executor.ops.spec import Spec
+from tapewire.wire import commands
+
+
+class Body(Sheet):
+    """A tensor of the context is used by its id. One of an enclosing trace becomes a further parameter."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__("_")
+        self.session = session
+        self.parent = session.state.get().sheet
+        self.params: list[Tensor] = []
+        # By key: the context's tensors that it uses, itself or through a call.
+        self.captured: dict[int, Tensor] = {}
+        # By key: each enclosing trace's tensor, and the parameter that stands for it.
+        self.lifted: dict[int, tuple[Tensor, Tensor]] = {}
+        # The functions that it calls must stay defined until it is.
+        self.callees: list[Defined] = []
+
+    def param(self, spec: Spec, kind: type[Tensor] = Tensor) -> Tensor:
+        self.params.append(kind(self.session, self, f"_arg{len(self.params)}", spec))
+        return self.params[-1]
+
+    def refer(self, tensor: Tensor) -> Tensor:
+        if tensor._sheet is self.session.outbox:
+            return self.captured.setdefault(tensor._key, tensor)
+        if tensor._key not in self.lifted:
+            if isinstance(self.parent, Outbox):
+                raise misplaced(tensor)
+            outer = tensor if tensor._sheet is self.parent else self.parent.refer(tensor)
+            self.lifted[tensor._key] = (outer, type(tensor)(self.session, self, self.take_id(), tensor._spec))
+        return self.lifted[tensor._key][1]
+
+    def run(self, function: Callable[[], Any]) -> "Traced":
+        """A number among the results is made a tensor."""
+        session, outer = self.session, self.session.state.get()
+        session.state.set(State(self))
+        try:
+            leaves, structure = leaves_of(function())
+            results = [
+                session.operand(x if isinstance(x, Tensor) else session.upload(as_array(x, None))) for x in leaves
+            ]
+        finally:
+            session.state.set(outer)
+        return Traced(self, results, structure)
+
+
+class Traced(NamedTuple):
+    body: Body
+    results: list[Tensor]
+    structure: Any
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [result._spec for result in self.results]
+
+
+def lifted_by(*parts: Traced) -> dict[int, Tensor]:
+    """The enclosing traces' tensors that any of these use: all will take them, in this order."""
+    return {key: outer for part in parts for key, (outer, _) in part.body.lifted.items()}
+
+
+class Defined:
+    """A function on the service, for as long as Python holds this."""
+
+    def __init__(
+        self,
+        traced: Traced,
+        lifted: dict[int, Tensor],
+        position: int | None = None,
+        carried: bool = False,
+        gradient: "Defined | None" = None,
+    ) -> None:
+        """The `lifted` parameters go at `position`, or last. If `carried`, they are returned there too."""
+        body, outbox = traced.body, traced.body.session.outbox
+        self._outbox = outbox
+        self.name: str = next(outbox.function_names)
+        self.captured: dict[int, Tensor] = body.captured | (gradient.captured if gradient else {})
+        extra = [body.lifted[key][1].id if key in body.lifted else body.take_id() for key in lifted]
+        params, returns = [x.id for x in body.params], [x.id for x in traced.results]
+        at = len(params) if position is None else position
+        params[at:at] = extra
+        if carried:
+            returns[at:at] = extra
+        with body.session.lock:
+            outbox.functions.add(self.name)
+            outbox.commands.append(
+                commands.Function(
+                    name=self.name,
+                    params=[*params],
+                    body=body.commands,
+                    returns=returns,
+                    gradient=gradient.name if gradient else None,
+                )
+            )
+
+    def __del__(self) -> None:
+        self._outbox.dropped.append(("function", self.name))
+
+
+def issue_call(
+    session: Session, op: str, operands: Sequence[Tensor], specs: Sequence[Spec], attrs: dict[str, Any]
+) -> list[Tensor]:
+    """An op that runs functions, which are given in `attrs` as `Defined`."""
+    functions = [value for value in attrs.values() if isinstance(value, Defined)]
+    sheet = session.state.get().sheet
+    operands = [x if x._sheet is sheet else sheet.refer(x) for x in operands]
+    captured = [x for function in functions for x in function.captured.values()]
+    if isinstance(sheet, Body):
+        sheet.callees += functions
+        sheet.captured |= {x._key: x for x in captured}
+    named = {name: value.name if isinstance(value, Defined) else value for name, value in attrs.items()}
+    noted = [x for x in (*operands, *captured) if x._spec.is_float]
+    return session.write_op(op, operands, named, specs, OPAQUE, noted=noted)
+
+
+def kind_of(tensor: Tensor) -> type[Tensor]:
+    return Number if isinstance(tensor, Number) else Tensor
