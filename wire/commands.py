@@ -271,4 +271,12 @@ class NewContext(Body):
     mode: typing.Literal["async", "sync"] = "async"
     on_error: typing.Literal["isolate", "abort"] = "isolate"
     ttl_s: Annotated[float, Meta(gt=0)] | None = None
-    memory_limit_bytes: Annotated[int, Meta(gt=0)] | None = None
+    memory_limit_bytes: Annotated[int, Meta(gt=0, le=2**63 - 1)] | None = None
+    durable: Annotated[bool, Meta(description="Never expires, and is kept under `--data-dir` at each sync.")] = False
+    restore: Annotated[str, Meta(description="The name of a save to start from.")] | None = None
+
+
+class Save(Body):
+    """Keeps a context's checkpoint under a name."""
+
+    name: str

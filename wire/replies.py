@@ -112,13 +112,54 @@ class Stats(Reply):
     allocations: int
 
 
-class ContextInfo(Reply):
+class ContextInfo(Reply, omit_defaults=False):
+    """`epoch` is 0 in a new context, 1 in one restored from a save, and higher after each restart."""
+
     id: str
     mode: Literal["async", "sync"]
     on_error: Literal["isolate", "abort"]
     ttl_s: float | None
     memory_limit_bytes: int
     stats: Stats
+    durable: bool = False
+    epoch: int = 0
+
+
+class ContextSummary(Reply, omit_defaults=False):
+    """The figures are those of `Stats`. With a `problem`, it is a stored context that cannot be used."""
+
+    id: str
+    durable: bool
+    epoch: int = 0
+    bytes_live: int = 0
+    ops: int = 0
+    pending: int = 0
+    forwarded: int = 0
+    problem: dict[str, Any] | UnsetType = UNSET
+
+
+class ContextList(Reply):
+    contexts: list[ContextSummary]
+
+
+class Loaded(Reply):
+    """What a checkpoint held. `renamed` gives the ids of those tensors whose own names are not ids."""
+
+    tensors: list[TensorInfo]
+    functions: list[str]
+    renamed: dict[str, str]
+
+
+class SaveInfo(Reply):
+    """`saved_at` is in RFC 3339, or null where the file system keeps no times."""
+
+    name: str
+    bytes: int
+    saved_at: str | None
+
+
+class SaveList(Reply):
+    saves: list[SaveInfo]
 
 
 class PlanInfo(Reply):

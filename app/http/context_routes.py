@@ -3,7 +3,6 @@
 import asyncio
 import functools
 
-from tapewire.app.context import Context
 from tapewire.app.http.command_routes import actor_of
 from tapewire.app.http.exchange import JSON, Exchange
 from tapewire.app.http.routing import CONTEXT, route
@@ -30,22 +29,32 @@ async def ops(exchange: Exchange) -> None:
 
 @route("POST", "/v1/contexts", body=commands.NewContext, reply=replies.ContextInfo, example={"ttl_s": 600})
 async def create_context(exchange: Exchange) -> None:
-    """Creates a context."""
-    actor = exchange.tenant.create(await exchange.json(commands.NewContext))
-    await exchange.reply(await actor.call(Context.describe))
+    """Creates a context: an empty one, or one restored from a save."""
+    resident = await exchange.tenant.open(await exchange.json(commands.NewContext))
+    await exchange.reply(await resident.describe())
+
+
+@route("GET", "/v1/contexts", reply=replies.ContextList)
+async def list_contexts(exchange: Exchange) -> None:
+    """Lists the caller's contexts, by id. This does not count as using them."""
+    await exchange.reply(replies.ContextList(exchange.tenant.summaries()))
 
 
 @route("GET", CONTEXT, reply=replies.ContextInfo)
 async def describe_context(exchange: Exchange) -> None:
     """A context's options, and its figures for memory and work."""
-    await exchange.reply(await actor_of(exchange).call(Context.describe))
+    await exchange.reply(await exchange.tenant.find(exchange.path["context"]).describe())
 
 
 @route("DELETE", CONTEXT, reply=replies.Done)
 async def delete_context(exchange: Exchange) -> None:
-    """Ends a context and its work. The context `default` starts again, empty."""
-    # Usually its memory is free by the time of the answer; a long kernel is not waited for.
-    await asyncio.wait([exchange.tenant.delete(exchange.path["context"])], timeout=_SETTLE_S)
+    """Ends a context and its work, and removes a durable one from disk. `default` starts again, empty."""
+    tenant, name = exchange.tenant, exchange.path["context"]
+    if tenant.is_stored(name):
+        await asyncio.shield(tenant.delete(name))
+    else:
+        # Usually its memory is free by the time of the answer; a long kernel is not waited for.
+        await asyncio.wait([tenant.delete(name)], timeout=_SETTLE_S)
     await exchange.reply(replies.Done())
 
 

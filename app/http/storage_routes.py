@@ -1,0 +1,93 @@
+"""The routes for checkpoints and named saves."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import UTC, datetime
+
+from tapewire.app.actor import Actor, within
+from tapewire.app.http.command_routes import actor_of
+from tapewire.app.http.exchange import Exchange
+from tapewire.app.http.routing import CONTEXT, route
+from tapewire.app.storage.loading import load
+from tapewire.app.storage.reading import read_upload
+from tapewire.app.storage.snapshot import Encoded, Snapshot, snapshot_of
+from tapewire.app.storage.threads import off_loop
+from tapewire.wire import commands, replies
+from tapewire.wire.errors import NotFoundError
+
+SAFETENSORS = "application/octet-stream"
+
+
+@asynccontextmanager
+async def in_use(exchange: Exchange) -> AsyncIterator[Actor]:
+    """Keeps the context from expiring while a file is on its way."""
+    actor = actor_of(exchange)
+    actor.requests += 1
+    try:
+        yield actor
+    finally:
+        actor.requests -= 1
+        actor.last_used = time.monotonic()
+
+
+@asynccontextmanager
+async def _checkpoint(exchange: Exchange) -> AsyncIterator[Encoded]:
+    async with AsyncExitStack() as stack:
+        actor = await stack.enter_async_context(in_use(exchange))
+        taken: list[Snapshot] = []
+
+        async def take() -> None:
+            taken.append(await stack.enter_async_context(snapshot_of(actor)))
+            await taken[0].computed()
+
+        await within(take(), exchange.timeout_s, exchange.disconnect)
+        if actor_of(exchange) is not actor:  # its work was cancelled, and a save of that would replace a good one
+            raise NotFoundError(f"the context {actor.context.name!r} has been deleted.")
+        yield await off_loop(taken[0].encode)
+
+
+@route("GET", f"{CONTEXT}/checkpoint", gives=[SAFETENSORS])
+async def get_checkpoint(exchange: Exchange) -> None:
+    """Waits for the context's tensors, and answers them, its functions and its random stream as safetensors."""
+    async with _checkpoint(exchange) as encoded:
+        await exchange.send(encoded.chunks(), SAFETENSORS, content_length=str(encoded.size))
+
+
+@route("PUT", f"{CONTEXT}/checkpoint", reply=replies.Loaded, takes=[SAFETENSORS])
+async def load_checkpoint(exchange: Exchange) -> None:
+    """Loads a checkpoint or any safetensors file, all or nothing. Existing variables are assigned in place."""
+    async with in_use(exchange) as actor:
+        contents = await off_loop(read_upload, await exchange.file(), actor.context.ledger.limit)
+        loaded = await actor.call(lambda context: load(contents, context, exchange.query.get("scope")))
+    await exchange.reply(loaded)
+
+
+@route("POST", f"{CONTEXT}/save", body=commands.Save, reply=replies.SaveInfo, example={"name": "best"})
+async def save(exchange: Exchange) -> None:
+    """Keeps a checkpoint under `--data-dir`, in place of any of that name, and answers once it is on disk."""
+    name = commands.check_id((await exchange.json(commands.Save)).name, "save name")
+    actor_of(exchange)
+    shelf = exchange.service.store.saves(exchange.tenant.name)
+    async with _checkpoint(exchange) as encoded:
+        await shelf.write(name, encoded.chunks())
+    await exchange.reply(replies.SaveInfo(name, encoded.size, _timestamp(time.time())))
+
+
+@route("GET", "/v1/saves", reply=replies.SaveList)
+async def list_saves(exchange: Exchange) -> None:
+    """Lists the caller's saves, by name."""
+    found = await exchange.service.store.saves(exchange.tenant.name).listing()
+    await exchange.reply(replies.SaveList([replies.SaveInfo(f.name, f.size, _timestamp(f.modified)) for f in found]))
+
+
+@route("DELETE", "/v1/saves/{name}", reply=replies.Done)
+async def delete_save(exchange: Exchange) -> None:
+    """Deletes a save. Contexts that were restored from it are not affected."""
+    name = commands.check_id(exchange.path["name"], "save name")
+    await exchange.service.store.saves(exchange.tenant.name).remove(name)
+    await exchange.reply(replies.Done())
+
+
+def _timestamp(seconds: float | None) -> str | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

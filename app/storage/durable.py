@@ -1,0 +1,149 @@
+"""Keeps one durable context on disk: after every sync, and when the service stops."""
+
+import asyncio
+import contextlib
+import logging
+
+from tapewire.app.actor import Actor
+from tapewire.app.storage.manifest import ContextRecord, checksum
+from tapewire.app.storage.snapshot import Snapshot, snapshot_of
+from tapewire.app.storage.store import Shelf
+from tapewire.app.storage.threads import off_loop
+from tapewire.wire.errors import InternalError, NotFoundError, TapewireError
+
+_log = logging.getLogger("tapewire")
+_RETRY_S = 0.01
+
+
+class Saved:
+    """A `Wait` for the first save whose snapshot is taken after it was made."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._error: TapewireError | None = None
+
+    def settle(self, error: TapewireError | None) -> None:
+        self._error = error
+        if not self._done.done():
+            self._done.set_result(None)
+
+    def pending(self) -> asyncio.Future[None] | None:
+        # Shielded, since a cancelled future would look like a finished save.
+        return None if self._done.done() else asyncio.shield(self._done)
+
+    def conclude(self) -> None:
+        if self._error is not None:
+            raise self._error.with_fields()
+
+    def close(self) -> None:
+        """The save goes on without its caller."""
+
+
+class Keeper:
+    """One write at a time. Syncs that come during it share the next."""
+
+    def __init__(self, actor: Actor, shelf: Shelf, epoch: int) -> None:
+        context, options = actor.context, actor.context.options
+        self._actor = actor
+        self._shelf = shelf
+        self._record = ContextRecord(
+            id=context.name,
+            mode=options.mode,
+            on_error=options.on_error,
+            memory_limit_bytes=options.memory_limit_bytes,
+            epoch=epoch,
+        )
+        self._waiting: list[Saved] = []
+        self._writer: asyncio.Task[None] | None = None
+        self._file = asyncio.Lock()
+        self._written: str | None = None
+        self._erased = self._finished = False
+        context.after_sync = self._after_sync
+
+    async def save(self) -> None:
+        async with snapshot_of(self._actor) as snapshot:
+            await snapshot.computed()
+            await self._write(snapshot)
+
+    async def erase(self) -> None:
+        async with self._file:
+            if not self._erased:
+                self._written = None
+                with contextlib.suppress(NotFoundError):
+                    await self._shelf.remove(self._record.id)
+                self._erased = True
+
+    async def finish(self, patience_s: float) -> None:
+        """The last save. Work that is not done in time is kept as cancelled, unless it updates a variable."""
+        deadline = asyncio.get_running_loop().time() + patience_s
+        self._finished = True
+        if self._writer is not None:
+            await asyncio.wait([self._writer], timeout=patience_s / 2)
+        if self._writer is not None:
+            self._writer.cancel()
+            await asyncio.wait([self._writer])
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                async with asyncio.timeout_at(deadline):
+                    snapshot = await stack.enter_async_context(snapshot_of(self._actor))
+                try:
+                    async with asyncio.timeout_at(deadline):
+                        await snapshot.computed()
+                except TimeoutError:
+                    if snapshot.updates_pending():  # some of a batch's updates without the rest would be wrong
+                        raise
+                await self._write(snapshot)
+        except TimeoutError:
+            _log.warning("context %r stays as of its last sync: its work outlasted the shutdown", self._record.id)
+        except TapewireError as error:
+            _log.error("context %r stays as of its last sync: %s", self._record.id, error.detail)
+
+    def _after_sync(self, index: int) -> Saved:
+        saved = Saved(index)
+        if self._finished:
+            saved.settle(self._stopping())
+        else:
+            self._waiting.append(saved)
+            self._writer = self._writer or asyncio.create_task(self._write_for_syncs(), name="durable save")
+        return saved
+
+    async def _write_for_syncs(self) -> None:
+        served: list[Saved] = []
+        try:
+            while self._waiting:
+                served, self._waiting = self._waiting, []
+                error = await self._try_to_save()
+                while served:
+                    served.pop().settle(error)
+        finally:
+            for saved in [*served, *self._waiting]:
+                saved.settle(self._stopping())
+            self._waiting, self._writer = [], None
+
+    async def _try_to_save(self) -> TapewireError | None:
+        while True:
+            try:
+                await self.save()
+                return None
+            except TapewireError as error:
+                if error.status != 429:
+                    return error.with_fields()
+            except Exception as error:
+                _log.exception("a durable context could not be saved")
+                return InternalError(f"the context could not be saved because of {type(error).__name__}.")
+            await asyncio.sleep(_RETRY_S)  # the mailbox was full
+
+    async def _write(self, snapshot: Snapshot) -> None:
+        encoded = await off_loop(snapshot.encode, self._record)
+        digest = await off_loop(checksum, [encoded.header])
+        async with self._file:
+            if self._erased:
+                raise NotFoundError(f"the context {self._record.id!r} has been deleted.")
+            if digest != self._written:
+                self._written = None  # a write that fails late may have replaced the file
+                await self._shelf.write(self._record.id, encoded.chunks())
+                self._written = digest
+
+    def _stopping(self) -> TapewireError:
+        return InternalError("the service is stopping, so this sync is not known to be on disk.")

@@ -1,0 +1,153 @@
+"""Puts what a file held into a context, all or nothing. Every check comes before the first change."""
+
+from collections import Counter
+
+from tapewire.app.context import Context
+from tapewire.app.storage.manifest import FunctionRecord, TensorRecord
+from tapewire.app.storage.reading import Contents
+from tapewire.executor.engine import freed_bytes
+from tapewire.executor.handles import Handle, Variable, new_key
+from tapewire.executor.ops.spec import spec
+from tapewire.gradients.functions.definition import Definition
+from tapewire.gradients.functions.tracing import Capture
+from tapewire.gradients.names import Names
+from tapewire.wire import commands
+from tapewire.wire.dtypes import DTYPES
+from tapewire.wire.errors import (
+    BY_CODE,
+    AlreadyExistsError,
+    InternalError,
+    InvalidArgumentError,
+    TapewireError,
+    shown,
+)
+from tapewire.wire.replies import Loaded, TensorInfo
+
+
+def load(contents: Contents, context: Context, scope_name: str | None = None, assign: bool = True) -> Loaded:
+    """Runs in the actor. Without `assign`, the id of an existing variable is refused."""
+    scope = context.scope(scope_name)
+    try:
+        return _Load(contents, context, scope.space.names, assign).run()
+    finally:
+        if scope_name == "once":
+            scope.close()
+
+
+class _Load:
+    def __init__(self, contents: Contents, context: Context, names: Names, assign: bool) -> None:
+        self._contents = contents
+        self._records = contents.manifest.tensors
+        self._context = context
+        self._names = names
+        self._root = context.root.space.names
+        self._assign = assign
+        # By key: each tensor's value, the existing variable that takes it, and what functions capture.
+        self._values: dict[str, Handle] = {}
+        self._targets: dict[str, Variable] = {}
+        self._captures: dict[str, Capture] = {}
+
+    def run(self) -> Loaded:
+        self._check_tensors()
+        try:
+            for key, record in self._records.items():
+                self._adopt(key, record)
+            functions = self._define_functions()
+            self._commit(functions)
+        finally:
+            for value in self._values.values():
+                value.drop()
+        tensors = [TensorInfo(r.id, r.dtype, r.shape) for r in self._records.values() if r.id is not None]
+        return Loaded(tensors, [function.name for function in functions], self._contents.renamed)
+
+    def _check_tensors(self) -> None:
+        ids = Counter(commands.check_id(record.id) for record in self._records.values() if record.id is not None)
+        for name, count in ids.most_common(1):
+            if count > 1:
+                raise InvalidArgumentError(f"{count} tensors in the file would get the id {name!r}; rename them.")
+        leaving: list[Handle] = []
+        for key, record in self._records.items():
+            stored = spec(DTYPES[record.dtype], record.shape)
+            if record.id is None:
+                continue
+            variable = self._root.bound.get(record.id)
+            if not isinstance(variable, Variable):
+                leaving += (self._root if record.variable else self._names).held_by([record.id])
+            elif not self._assign:
+                raise AlreadyExistsError(f"{record.id!r} is a variable; release it first, or choose another id.")
+            elif variable.spec is not stored:
+                raise InvalidArgumentError(
+                    f"the variable {record.id!r} is {variable.spec}, but the file holds {stored} for it; "
+                    "release the variable first to replace it."
+                )
+            else:
+                self._targets[key] = variable
+                leaving.append(variable.value)
+        leaving += self._captures_leaving()
+        needed = sum(array.nbytes for array in self._contents.arrays.values())
+        self._context.ledger.require("the file", needed, freed_bytes(leaving))
+
+    def _captures_leaving(self) -> list[Handle]:
+        """What the functions that are about to be replaced hold."""
+        known = self._context.library.by_name
+        pairs = zip(self._contents.manifest.functions, self._contents.sources, strict=True)
+        replaced = [known[name] for name in {source.name for record, source in pairs if record.named} & known.keys()]
+        return [c for old in replaced for c in old.captures if isinstance(c, Handle) and c.buffer is not None]
+
+    def _adopt(self, key: str, record: TensorRecord) -> None:
+        if record.failure is None:
+            value = self._context.engine.adopt(self._contents.arrays[key])
+        else:
+            error = BY_CODE.get(record.failure.code, InternalError)(record.failure.detail)
+            value = Handle(spec(DTYPES[record.dtype], record.shape), new_key(), error=error)
+        value.hold()
+        self._values[key] = value
+        if not record.variable:
+            # A variable gives its own key to the value it takes, and a captured constant must not follow that.
+            shared = key in self._targets
+            twin = Handle(value.spec, new_key(), value.array, value.buffer, error=value.error)
+            self._captures[key] = twin if shared else value
+        else:
+            self._captures[key] = self._targets.get(key) or Variable(record.id or key, value, record.trainable)
+
+    def _define_functions(self) -> list[Definition]:
+        """Those that get a name."""
+        records, settings = self._contents.manifest.functions, self._context.settings
+        names = {source.name for record, source in zip(records, self._contents.sources, strict=True) if record.named}
+        settings.require("max_functions", len(names | self._context.library.by_name.keys()), "functions")
+        defined: list[Definition] = []
+        for record, source in zip(records, self._contents.sources, strict=True):
+            try:
+                commands.check_id(source.name, "function name")
+                settings.require("max_formula_length", len(source.expr or ""), "characters in a formula")
+                settings.require("max_batch_commands", len(source.body or ()), "commands in a body")
+                defined.append(self._define(record, source, defined))
+            except TapewireError as error:
+                raise error.within(f"the file's function {shown(source.name)}") from None
+        return [definition for definition, record in zip(defined, records, strict=True) if record.named]
+
+    def _define(self, record: FunctionRecord, source: commands.Function, earlier: list[Definition]) -> Definition:
+        def find(name: str) -> Capture:
+            if name not in record.captures or record.captures[name] not in self._captures:
+                raise InvalidArgumentError(f"it uses {shown(name)}, which the file does not hold.")
+            return self._captures[record.captures[name]]
+
+        if any(at >= len(earlier) or earlier[at].name != name for name, at in record.callees.items()):
+            raise InvalidArgumentError("it calls a function that the file does not hold.")
+        return Definition(source, find, {name: earlier[at] for name, at in record.callees.items()})
+
+    def _commit(self, functions: list[Definition]) -> None:
+        for key, record in self._records.items():
+            if record.id is None:
+                continue
+            owner = self._root if record.variable or key in self._targets else self._names
+            if owner is not self._names and record.id in self._names.bound:
+                self._names.release([record.id])
+            if key in self._targets:
+                self._targets[key].advance(self._values[key])
+            else:
+                owner.bind(record.id, self._captures[key])
+        for function in functions:
+            self._context.library.add(function)
+        if (random := self._contents.manifest.random) is not None:
+            self._context.random.seed, self._context.random.position = random.seed, random.position

@@ -1,0 +1,147 @@
+"""A context's state at one batch boundary, on its way into a checkpoint.
+
+Tensors are immutable, so taking a snapshot copies nothing: it pins their buffers while the context goes on.
+"""
+
+import json
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+import msgspec
+
+from tapewire.app.actor import Actor
+from tapewire.app.context import Context
+from tapewire.app.storage import container
+from tapewire.app.storage.manifest import (
+    ContextRecord,
+    Failure,
+    FunctionRecord,
+    Manifest,
+    RandomRecord,
+    TensorRecord,
+    checksum,
+    to_metadata,
+)
+from tapewire.app.waits import Values
+from tapewire.executor.handles import Handle, Variable
+from tapewire.gradients.functions.definition import Definition
+from tapewire.gradients.functions.tracing import Capture, value_of
+from tapewire.gradients.names import Refused
+from tapewire.wire.dtypes import Array
+from tapewire.wire.encoding import byte_chunks
+from tapewire.wire.errors import CancelledError
+
+_UNFINISHED = CancelledError("the service stopped before this tensor was computed.")
+
+
+class Encoded(NamedTuple):
+    """A checkpoint, valid for as long as its snapshot is open. Equal headers mean equal files."""
+
+    header: bytes
+    arrays: list[Array]
+
+    @property
+    def size(self) -> int:
+        return len(self.header) + sum(array.nbytes for array in self.arrays)
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        yield self.header
+        for array in self.arrays:
+            yield from byte_chunks(array)
+
+
+class _Item(NamedTuple):
+    key: str
+    id: str | None
+    tensor: Capture
+    value: Handle
+
+
+class Snapshot:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._items: list[_Item] = []
+        self._keys: dict[Capture, str] = {}
+        # Each function's position, which is after those that it calls.
+        self._functions: dict[Definition, int] = {}
+        self._named_functions = set(context.library.by_name.values())
+        for name, named in context.root.space.names.bound.items():
+            if not isinstance(named, Refused):
+                self._add_tensor(named, name)
+        for definition in context.library.by_name.values():
+            self._add_function(definition)
+        self._random = RandomRecord(seed=context.random.seed, position=context.random.position)
+        self._pins = Values(context.engine, 0, [item.value for item in self._items], lambda _: None)
+
+    def _add_tensor(self, tensor: Capture, name: str | None) -> None:
+        # No id holds a colon, so these keys are free.
+        key = f"tapewire:{len(self._items)}" if name is None or name == container.METADATA else name
+        self._items.append(_Item(key, name, tensor, value_of(tensor)))
+        self._keys.setdefault(tensor, key)
+
+    def _add_function(self, definition: Definition) -> None:
+        if definition not in self._functions:
+            for callee in definition.callees.values():
+                self._add_function(callee)
+            for capture in definition.named.values():
+                if capture not in self._keys:
+                    self._add_tensor(capture, None)
+            self._functions[definition] = len(self._functions)
+
+    async def computed(self) -> None:
+        for item in self._items:
+            if item.value.waiters is not None:
+                await self._context.engine.computed(item.value)
+
+    def updates_pending(self) -> bool:
+        return any(isinstance(item.tensor, Variable) and item.value.waiters is not None for item in self._items)
+
+    def encode(self, context: ContextRecord | None = None) -> Encoded:
+        """Reads every byte, so it belongs on a thread. A tensor that is still pending is kept as cancelled."""
+        records: dict[str, TensorRecord] = {}
+        arrays: list[tuple[str, Array]] = []
+        for key, name, tensor, value in self._items:
+            record = records[key] = TensorRecord(id=name, dtype=value.spec.dtype_name, shape=value.spec.shape)
+            if isinstance(tensor, Variable):
+                record.variable, record.trainable = True, tensor.trainable
+            if error := (value.error if value.waiters is None else _UNFINISHED):
+                record.failure = Failure(code=error.code, detail=error.problem()["detail"])
+            else:
+                record.sha256 = checksum(byte_chunks(value.array))
+                arrays.append((key, value.array))
+        arrays.sort(key=lambda pair: -pair[1].itemsize)  # which leaves every tensor aligned
+        functions = list(map(self._function_record, self._functions))
+        metadata = to_metadata(Manifest(tensors=records, functions=functions, random=self._random, context=context))
+        header = container.write_header(((key, array.dtype, array.shape) for key, array in arrays), metadata)
+        return Encoded(header, [array for _, array in arrays])
+
+    def _function_record(self, definition: Definition) -> FunctionRecord:
+        return FunctionRecord(
+            source=json.dumps(msgspec.to_builtins(definition.source), separators=(",", ":")),
+            captures={name: self._keys[capture] for name, capture in definition.named.items()},
+            callees={name: self._functions[callee] for name, callee in definition.callees.items()},
+            named=definition in self._named_functions,
+        )
+
+    def close(self) -> None:
+        self._pins.close()
+        self._context.engine.pump()
+
+
+@asynccontextmanager
+async def snapshot_of(actor: Actor) -> AsyncIterator[Snapshot]:
+    taken: list[Snapshot] = []
+    wanted = True
+
+    def take(context: Context) -> None:
+        if wanted:  # the mailbox runs this even if the caller has given up, and nobody would close it then
+            taken.append(Snapshot(context))
+
+    try:
+        await actor.call(take)
+        yield taken[0]
+    finally:
+        wanted = False
+        for snapshot in taken:
+            snapshot.close()
