@@ -3,88 +3,175 @@
 import argparse
 import dataclasses
 import gc
+import logging
+import math
 import os
+import re
+import secrets
+import ssl
 import sys
-from collections.abc import Callable, Sequence
+import typing
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from tapewire.app.settings import Settings
+from tapewire.app.http.access import needs_key
+from tapewire.app.http.logs import logging_to_stderr
+from tapewire.app.settings import Settings, flag_of
 from tapewire.executor.compiler.policy import set_mode
+from tapewire.wire.errors import suggestion
 from tapewire.wire.limits import LIMITS
 
-# Longer than any client keeps an idle connection: if the two were equal, closing would race with reuse.
-_KEEP_ALIVE_S = 75
+Setting = dataclasses.Field[Any]
+
+_EPILOG = (
+    "Every flag is also a variable: --api-key is TAPEWIRE_API_KEY. A flag wins over its variable. "
+    "In a variable, commas part the values of a repeatable flag, and a switch is 1 or 0."
+)
+_SWITCH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+# Deeper nesting than this could overflow the C stack.
+_RANGES = {"port": (0, 65_535), "max_rank": (1, 64), "max_nesting": (1, 1000)}
+_FORMS = {
+    "api_key": (r"[!-+\--~]+", "printable ASCII with no space or comma"),
+    "allow_origin": (r"\*|null|[A-Za-z][\w+.-]*://[^/\s*]+/?", "like https://example.org:8443, with no path, or *"),
+    "allow_host": (r"\*|[\w.:\[\]-]+", "a host's name, like example.org, or *"),
+}
 
 
-def _positive(kind: Callable[[str], Any], name: str) -> Callable[[str], Any]:
-    def read(text: str) -> Any:
-        try:
-            value = kind(text)
-        except ValueError:
-            value = -1
-        if not value > 0 and not (name == "port" and value == 0):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a positive {'whole ' * (kind is int)}number")
-        return value
-
-    return read
+def _is_repeatable(setting: Setting) -> bool:
+    return typing.get_origin(setting.type) is tuple
 
 
-def _parser() -> argparse.ArgumentParser:
+def _choices(setting: Setting) -> tuple[str, ...]:
+    return typing.get_args(setting.type) if typing.get_origin(setting.type) is typing.Literal else ()
+
+
+def _read(setting: Setting, text: str) -> Any:
+    """Raises ValueError with what the value must be."""
+    value: Any = text
+    if setting.type is bool:
+        value, wanted = _SWITCH.get(text.lower()), "1 or 0"
+    elif setting.type is int:
+        low, high = _RANGES.get(setting.name, (1, sys.maxsize))
+        value = int(text) if re.fullmatch(r"[0-9][0-9_]{0,24}(?<!_)", text) and "__" not in text else -1
+        value = value if low <= value <= high else None
+        wanted = f"a whole number from {low} to {high}" if setting.name in _RANGES else "a positive whole number"
+    elif setting.type is float:
+        value = float(text) if re.fullmatch(r"[0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?", text) else 0
+        value, wanted = value if 0 < value < math.inf else None, "a positive number of seconds"
+    elif choices := _choices(setting):
+        value, wanted = text if text in choices else None, f"one of {', '.join(choices)}"
+    elif setting.name in _FORMS:
+        pattern, wanted = _FORMS[setting.name]
+        value = text if re.fullmatch(pattern, text) else None
+    if value is None:
+        raise ValueError(f"must be {wanted}" + (f", not {text!r}" if setting.repr else ""))
+    return value
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     parser = argparse.ArgumentParser(prog="tapewire", description="Tensors and exact gradients over HTTP.")
     parser.add_argument("--version", action="version", version=f"tapewire {version('tapewire')}")
     serve = parser.add_subparsers(dest="command", required=True).add_parser(
-        "serve", help="start the service", epilog="Every flag is also a variable: --port is TAPEWIRE_PORT."
+        "serve",
+        help="start the service",
+        usage="tapewire serve [flags]",
+        description="Starts the service. With no flags it needs no key, and only this machine can reach it.",
+        epilog=_EPILOG,
+        allow_abbrev=False,
     )
+    groups: dict[str, Any] = {}
     for setting in dataclasses.fields(Settings):
-        has_default = setting.default is not dataclasses.MISSING
-        serve.add_argument(
-            "--" + setting.name.replace("_", "-"),
-            type=str if setting.type is str else _positive(setting.type, setting.name),  # type: ignore[arg-type]
-            default=os.environ.get("TAPEWIRE_" + setting.name.upper()) or None,
-            metavar="N" if setting.type is not str else None,
-            help=setting.metadata["help"] + (f" (default: {setting.default})" if has_default else ""),
-        )
-    return parser
+        title, text = setting.metadata["group"], setting.metadata["help"]
+        group = groups[title] = groups.get(title) or serve.add_argument_group(title)
+        if setting.type is bool:
+            group.add_argument(flag_of(setting.name), action="append_const", const="1", help=text)
+            continue
+        if _is_repeatable(setting):
+            text += " (repeatable)"
+        elif setting.default not in (dataclasses.MISSING, ""):
+            text += f" (default: {setting.default})"
+        shown_as = "|".join(_choices(setting)) or setting.metadata["shown_as"]
+        group.add_argument(flag_of(setting.name), action="append", metavar=shown_as, help=text)
+    return parser, serve
 
 
-def settings_from(arguments: argparse.Namespace) -> Settings:
-    given = {setting.name: getattr(arguments, setting.name) for setting in dataclasses.fields(Settings)}
-    return Settings(**{name: value for name, value in given.items() if value is not None})
+def read_settings(argv: Sequence[str] | None, variables: Mapping[str, str]) -> Settings:
+    """Exits with a message that names the flag or variable, if one is wrong."""
+    parser, serve = _parsers()
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:  # what follows a misspelt flag may be a key, so only the flag is quoted
+        flag = unknown[0].partition("=")[0]
+        known = [flag_of(setting.name) for setting in dataclasses.fields(Settings)]
+        serve.error(f"there is no flag {flag}{suggestion(flag, known)}" if flag[:1] == "-" else "a value has no flag.")
+    given: dict[str, Any] = {}
+    for setting in dataclasses.fields(Settings):
+        source, texts = flag_of(setting.name), getattr(arguments, setting.name)
+        if texts is None:
+            source = "TAPEWIRE_" + setting.name.upper()
+            if not (text := variables.get(source)):
+                continue
+            texts = [item.strip() for item in (text.split(",") if _is_repeatable(setting) else [text])]
+        try:
+            values = tuple(_read(setting, text) for text in texts)
+        except ValueError as error:
+            serve.error(f"{source} {error}.")
+        given[setting.name] = values if _is_repeatable(setting) else values[-1]
+    settings = Settings(**given)
+    if fault := _fault_in(settings):
+        serve.error(fault)
+    return settings
+
+
+def _fault_in(settings: Settings) -> str | None:
+    if not settings.host:
+        return "--host is empty; 0.0.0.0 is every address."
+    if settings.api_key and settings.allow_keyless:
+        return "--allow-keyless and --api-key contradict each other; give one."
+    if settings.tls_key and not settings.tls_cert:
+        return "--tls-key needs --tls-cert."
+    if settings.tls_cert:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.tls_cert, settings.tls_key or None, password="")
+        except OSError as error:
+            return f"--tls-cert and --tls-key must be a PEM certificate and its unencrypted key: {error}."
+    return None
 
 
 def serve(settings: Settings) -> None:
-    import uvicorn
-
     from tapewire.app.http.application import create_app
+    from tapewire.app.http.server import Server
 
-    LIMITS.rank, LIMITS.nesting = min(settings.max_rank, 64), settings.max_nesting
+    LIMITS.rank, LIMITS.nesting = settings.max_rank, settings.max_nesting
     # The formula parser takes up to a dozen frames for each level of nesting.
     sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 12 * settings.max_nesting))
     set_mode(settings.compile)
-    app = create_app(settings)
+    if needs_key(settings):
+        settings = dataclasses.replace(settings, api_key=(secrets.token_hex(24),))
+        print(
+            f"{settings.host} can be reached from other machines, so requests need this header:\n\n"
+            f"    Authorization: Bearer {settings.api_key[0]}\n\n"
+            "The key is new at each start, and stored state belongs to its key. Set your own with --api-key.",
+            flush=True,
+        )
+
+    def announce(url: str) -> None:
+        logging.getLogger("tapewire").info(f"serving on {url}", extra={"fields": {"keys": len(settings.api_key)}})
+
+    server = Server(create_app(settings), announce)
     # A kernel thread that runs Python must hand the GIL back to the event loop promptly.
     sys.setswitchinterval(0.001)
     # Tapes are many small objects without cycles; the collector would scan them over and over.
     gc.freeze()
     gc.set_threshold(100_000, 50, 100)
-    uvicorn.run(
-        app,
-        host=settings.host,
-        port=settings.port,
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=5,
-        ws="websockets-sansio",
-        ws_max_size=settings.max_body_bytes,
-        ws_per_message_deflate=False,
-        ws_ping_timeout=None,
-    )
+    with logging_to_stderr():
+        server.run()
+    if not server.started and not server.should_exit:
+        sys.exit(1)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     # Read as BLAS loads, which for SciPy's copy is long after the start.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    serve(settings_from(_parser().parse_args(argv)))
+    serve(read_settings(argv, os.environ))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tapewire.executor.compiler.policy import Mode
 from tapewire.executor.runner import available_cpus
 from tapewire.wire.errors import ResourceExhaustedError
 from tapewire.wire.limits import LIMITS
@@ -21,18 +22,41 @@ def default_memory_limit() -> int:
     return min(sizes) * 3 // 4
 
 
-def _setting(default: Any, help: str) -> Any:
+def flag_of(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+# The groups of `--help`. `GET /v1/limits` publishes the last two.
+SERVING, ACCESS, CAPS, TIMES = "serving", "access", "caps", "times, in seconds"
+
+
+def _setting(default: Any, help: str, group: str = CAPS, shown_as: str = "N", secret: bool = False) -> Any:
     kind = "default_factory" if callable(default) else "default"
-    return field(metadata={"help": help}, **{kind: default})
+    return field(metadata={"help": help, "group": group, "shown_as": shown_as}, repr=not secret, **{kind: default})
 
 
 @dataclass(frozen=True)
 class Settings:
-    host: str = _setting("127.0.0.1", "the address to listen on")
-    port: int = _setting(8000, "the port to listen on")
-    threads: int = _setting(available_cpus, "kernel threads; by default the CPUs this process may use")
-    memory_limit: int = _setting(default_memory_limit, "bytes of tensors in all; by default 3/4 of memory")
-    max_body_bytes: int = _setting(2 << 30, "the largest request body")
+    host: str = _setting("127.0.0.1", "the address to listen on; any but loopback needs a key", SERVING, "ADDRESS")
+    port: int = _setting(8000, "the port to listen on; 0 takes a free one", SERVING)
+    threads: int = _setting(available_cpus, "kernel threads; by default the CPUs this process may use", SERVING)
+    compile: Mode = _setting("hot", "which plans become native code, and so run faster", SERVING)  # noqa: RUF009
+    data_dir: str = _setting("", "a path or fsspec URL for saves and durable contexts", SERVING, "PATH")
+    log_requests: bool = _setting(False, "log every request, and not only those that fail", SERVING)
+
+    api_key: tuple[str, ...] = _setting((), "a bearer key, which sees only its own data", ACCESS, "KEY", secret=True)
+    allow_keyless: bool = _setting(False, "serve beyond loopback with no key, to anyone who can connect", ACCESS)
+    allow_origin: tuple[str, ...] = _setting((), "a web origin whose pages may call, or *", ACCESS, "ORIGIN")
+    allow_host: tuple[str, ...] = _setting((), "a name by which the service may be reached, or *", ACCESS, "NAME")
+    tls_cert: str = _setting("", "a PEM certificate chain, to serve HTTPS", ACCESS, "FILE")
+    tls_key: str = _setting("", "its PEM private key, unless --tls-cert holds that too", ACCESS, "FILE")
+
+    memory_limit: int = _setting(default_memory_limit, "bytes of tensors and bodies in all; by default 3/4 of memory")
+    max_body_bytes: int = _setting(2 << 30, "the largest request body or WebSocket message")
+    max_header_bytes: int = _setting(65_536, "the largest URL and headers of a request")
+    max_connections: int = _setting(8192, "open connections; more get 429")
+    max_requests: int = _setting(4096, "requests that one key may have in flight; more get 429")
+    max_idempotency_bytes: int = _setting(64 << 20, "answers that one key may have kept for Idempotency-Key")
     max_mailbox: int = _setting(1024, "requests that may wait for one context; more get 429")
     max_queued_ops: int = _setting(100_000, "ops queued in one context before further requests wait")
     max_contexts: int = _setting(1024, "contexts that one key may have")
@@ -43,13 +67,15 @@ class Settings:
     max_formula_length: int = _setting(262_144, "characters in one formula")
     max_rank: int = _setting(LIMITS.rank, "axes of a tensor, at most 64")
     max_nesting: int = _setting(LIMITS.nesting, "levels of nesting in JSON and in formulas")
-    compile: str = _setting("hot", "which plans become native code: hot, always (before a first call) or never")
-    data_dir: str = _setting("", "a path or fsspec URL for saves and durable contexts")
-    context_ttl_s: float = _setting(3600.0, "idle seconds after which a context without its own ttl_s ends")
-    scope_ttl_s: float = _setting(600.0, "idle seconds after which a scope is released")
+
+    context_ttl_s: float = _setting(3600.0, "idleness after which a context without its own ttl_s ends", TIMES)
+    scope_ttl_s: float = _setting(600.0, "idleness after which a scope is released", TIMES)
+    idempotency_ttl_s: float = _setting(3600.0, "how long an Idempotency-Key is remembered", TIMES)
+    stall_timeout_s: float = _setting(30.0, "how long a caller may stall while it sends or reads", TIMES)
+    shutdown_timeout_s: float = _setting(5.0, "how long requests in flight may go on after SIGTERM", TIMES)
 
     def require(self, limit: str, count: int, what: str, status: int = 413) -> None:
         """Refuses a `count` of `what` past the setting named `limit`."""
         if count > (allowed := getattr(self, limit)):
-            flag = "--" + limit.replace("_", "-")
+            flag = flag_of(limit)
             raise ResourceExhaustedError(f"{count} {what} would be past {flag}, which is {allowed}.", status=status)

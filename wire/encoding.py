@@ -9,9 +9,10 @@ import msgspec
 import numpy as np
 
 from tapewire.wire.dtypes import NAMES, Array
-from tapewire.wire.replies import Fetched
+from tapewire.wire.replies import Fetched, Results
 
 _CHUNK_ELEMENTS = 16_384
+_CHUNK_RESULTS = 512
 _CHUNK_BYTES = 3 << 18  # a multiple of 3 and 8, so base64 chunks join without padding
 # JSON escapes a NUL inside a string, so a bare one can only be this marker.
 _GAP = msgspec.Raw(b"\0")
@@ -27,8 +28,23 @@ class JsonWriter:
         self._deferred: list[Iterator[bytes]] = []
 
     def encode(self, reply: object) -> bytes | Iterator[bytes]:
+        if type(reply) is Results and len(reply.results) > _CHUNK_RESULTS:
+            reply = {"results": self._defer(reply.results)}
+        elif type(reply) is dict and len(reply.get("results") or ()) > _CHUNK_RESULTS:  # a batch's problem
+            reply = reply | {"results": self._defer(reply["results"])}
         text = msgspec.json.encode(reply, enc_hook=self._encode_data)
         return self._fill_gaps(text) if self._deferred else text
+
+    def _defer(self, results: list[Any]) -> msgspec.Raw:
+        self._deferred.append(self._result_chunks(results))
+        return _GAP
+
+    def _result_chunks(self, results: list[Any]) -> Iterator[bytes]:
+        for start in range(0, len(results), _CHUNK_RESULTS):
+            writer = JsonWriter(self._use_base64, self._infinity)
+            text = msgspec.json.encode(results[start : start + _CHUNK_RESULTS], enc_hook=writer._encode_data)
+            yield from writer._fill_gaps((b"," if start else b"[") + text[1:-1])
+        yield b"]"
 
     def _fill_gaps(self, text: bytes) -> Iterator[bytes]:
         first, *pieces = text.split(b"\0")

@@ -40,7 +40,11 @@ def parse(body: bytes, kind: type[T], path_fields: Mapping[str, str] | None = No
             return _decoder(kind).decode(body)  # type: ignore[arg-type, no-any-return]
         except (msgspec.DecodeError, UnicodeDecodeError):
             pass
-    document = _loose_json(body)
+    return from_document(loose_json(body), kind, path_fields)
+
+
+def from_document(document: Any, kind: type[T], path_fields: Mapping[str, str] | None = None) -> T:
+    """Decoded JSON as a `kind`."""
     if path_fields and (isinstance(document, dict) or document in (None, [])):
         document = dict(document or {})
         for name, value in path_fields.items():
@@ -51,7 +55,7 @@ def parse(body: bytes, kind: type[T], path_fields: Mapping[str, str] | None = No
         except msgspec.ValidationError:
             pass
     if kind is Batch and isinstance(document, dict) and isinstance(document.get("commands"), list):
-        commands = [_command(item) for item in document["commands"]]
+        commands = [as_command(item) for item in document["commands"]]
         _coerce(document | {"commands": []}, _type_info(Batch), "")
         return Batch(commands=commands)  # type: ignore[return-value]
     return _convert(document, kind)  # type: ignore[no-any-return]
@@ -89,7 +93,11 @@ def _check_nesting(body: bytes) -> None:
     if b'"' in structure:
         structure = _STRINGS.sub(b"", structure)
     if _STEPS[np.frombuffer(structure, np.uint8)].cumsum(dtype=np.int32).max(initial=0) > LIMITS.nesting:
-        raise InvalidArgumentError(f"the body's JSON nests deeper than --max-nesting, which is {LIMITS.nesting}.")
+        raise too_deep()
+
+
+def too_deep() -> InvalidArgumentError:
+    return InvalidArgumentError(f"the body's JSON nests deeper than --max-nesting, which is {LIMITS.nesting}.")
 
 
 def _respell(match: re.Match[bytes]) -> bytes:
@@ -111,7 +119,8 @@ def _restore(node: Any) -> Any:
     return node
 
 
-def _loose_json(body: bytes) -> Any:
+def loose_json(body: bytes) -> Any:
+    """JSON with the bare NaN and Infinity that Python writes. Its nesting must have been checked."""
     try:
         try:
             if not _has_negative_zero(body):
@@ -123,7 +132,8 @@ def _loose_json(body: bytes) -> Any:
         raise InvalidArgumentError(f"the body could not be read as UTF-8 JSON: {error}.") from None
 
 
-def _command(document: Any) -> Any:
+def as_command(document: Any) -> Any:
+    """One of a batch's commands, or else a Malformed."""
     try:
         return _convert(document, Command)
     except InvalidArgumentError as error:

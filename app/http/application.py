@@ -1,6 +1,9 @@
 """Assembles the FastAPI application from the route table."""
 
+import asyncio
+import functools
 import logging
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -8,28 +11,52 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.routing import Route as PathRoute
 from starlette.routing import WebSocketRoute
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tapewire.app.http import stream_routes
+from tapewire.app.http import operation_routes, stream_routes  # noqa: F401
+from tapewire.app.http.access import Access
 from tapewire.app.http.exchange import Exchange
+from tapewire.app.http.gate import Gate, refuse
+from tapewire.app.http.idempotency import Replays
 from tapewire.app.http.routes import ROUTES
-from tapewire.app.http.routing import Route
+from tapewire.app.http.routing import CONTEXT, Route
+from tapewire.app.http.traffic import Traffic
 from tapewire.app.service import Service, running
 from tapewire.app.settings import Settings
 from tapewire.wire.errors import (
+    CancelledError,
     InternalError,
     NotFoundError,
+    ResourceExhaustedError,
     TapewireError,
     UnimplementedError,
     shown,
     suggestion,
 )
 
+__all__ = ["ROUTES", "Application", "create_app"]
+
 _log = logging.getLogger("tapewire")
+# Paths are tried in order, at a microsecond each.
+_BUSIEST = ("/v1/grad", *(f"{CONTEXT}/{end}" for end in ("functions/{name}/grad", "batch", "stream", "ops")))
 
 
 class Application(FastAPI):
     service: Service
+
+    def __init__(self, settings: Settings, **options: Any) -> None:
+        super().__init__(**options)
+        self.settings = settings
+        self.traffic = Traffic()
+        self.replays: defaultdict[str, Replays] = defaultdict(lambda: Replays(settings))
+        self._access = Access(settings)
+
+    def build_middleware_stack(self) -> ASGIApp:
+        """Endpoints answer their own errors, so FastAPI's layers for that would only slow each request and frame."""
+        app: ASGIApp = self.router
+        for kind, args, options in reversed(self.user_middleware):
+            app = kind(app, *args, **options)
+        return Gate(app, self.settings, self._access, self.traffic)
 
     def openapi(self) -> dict[str, Any]:
         from tapewire.app.http.openapi import document
@@ -42,28 +69,61 @@ class _Endpoint:
 
     def __init__(self, app: Application, routes: Sequence[Route]) -> None:
         self._app = app
-        self._by_method = {route.method: (route.handler, set(route.query)) for route in routes}
+        self._path = routes[0].path
+        self._by_method = {route.method: (route, set(route.query)) for route in routes}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self._app.service, scope, receive, send)
-        found = self._by_method.get("GET" if scope["method"] == "HEAD" else scope["method"])
+        app, method = self._app, scope["method"]
+        scope["template"] = self._path
+        exchange = Exchange(app.service, app.traffic, scope, receive, send)
+        found = self._by_method.get("GET" if method == "HEAD" else method)
         if found is None:
             allowed = ", ".join(self._by_method)
-            error = UnimplementedError(f"this path takes {allowed}, and not {shown(scope['method'])}.", status=405)
+            error = UnimplementedError(f"this path takes {allowed}, and not {shown(method)}.", status=405)
             await exchange.refuse(error, allow=allowed)
             return
-        handler, known_query = found
+        route, known_query = found
         try:
             if exchange.query:
                 exchange.check_query(known_query)
-            await handler(exchange)
+            if method == "POST" and (key := exchange.header(b"idempotency-key")) is not None:
+                run = functools.partial(_answer, route, exchange)
+                await app.replays[scope["tenant"]].serve(exchange, key, route.pure, run)
+            else:
+                await route.handler(exchange)
         except Exception as error:
-            if exchange.replied:
+            await _report(exchange, error)
+        except asyncio.CancelledError:
+            if exchange.replied or not app.traffic.draining:
                 raise
-            if not isinstance(error, TapewireError):
-                _log.exception("a request failed unexpectedly")
-                error = InternalError(f"the request failed with {type(error).__name__}; this is a bug in Tapewire.")
-            await exchange.refuse(error)
+            # Not 503, which would promise that nothing ran.
+            await exchange.refuse(
+                CancelledError(
+                    "the service shut down before the answer was ready, after waiting --shutdown-timeout-s, "
+                    f"which is {app.settings.shutdown_timeout_s}; accepted commands stand."
+                )
+            )
+        finally:
+            exchange.close()
+
+
+async def _answer(route: Route, exchange: Exchange) -> None:
+    try:
+        await route.handler(exchange)
+    except Exception as error:
+        await _report(exchange, error)
+
+
+async def _report(exchange: Exchange, error: Exception) -> None:
+    if exchange.replied:
+        raise error
+    if isinstance(error, MemoryError):
+        error = ResourceExhaustedError("the machine has no memory left for this request.")
+    if not isinstance(error, TapewireError):
+        _log.error("a request failed unexpectedly", exc_info=error)
+        error = InternalError(f"the request failed with {type(error).__name__}; this is a bug in Tapewire.")
+    # Its frames hold the body, and would do so until the collector found the cycle.
+    await exchange.refuse(error.with_traceback(None))
 
 
 class _Socket:
@@ -71,7 +131,7 @@ class _Socket:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await stream_routes.serve_socket(self._app.service, scope, receive, send)
+        await stream_routes.serve_socket(self._app.service, self._app.traffic, scope, receive, send)
 
 
 def create_app(settings: Settings, forwarding: bool = True) -> Application:
@@ -81,19 +141,13 @@ def create_app(settings: Settings, forwarding: bool = True) -> Application:
             yield
 
     async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await send({"type": "websocket.close", "code": 1008})
-            return
-        hint = suggestion(scope["path"], by_path)
-        await Exchange(app.service, scope, receive, send).refuse(
-            NotFoundError(f"there is no route {shown(scope['path'])}{hint}")
-        )
+        hint = suggestion(scope["path"], by_path if scope["type"] == "http" else [stream_routes.STREAM])
+        await refuse(scope, send, NotFoundError(f"there is no route {shown(scope['path'])}{hint}"))
 
-    app = Application(title="Tapewire", lifespan=lifespan, redoc_url=None, redirect_slashes=False)
-    by_path: dict[str, list[Route]] = {}
+    app = Application(settings, title="Tapewire", lifespan=lifespan, redoc_url=None, redirect_slashes=False)
+    by_path: dict[str, list[Route]] = {path: [] for path in _BUSIEST}
     for route in ROUTES:
         by_path.setdefault(route.path, []).append(route)
-    # Paths are tried in order, and the table starts with the ones called most.
     app.router.routes[:0] = [
         *(PathRoute(path, _Endpoint(app, routes)) for path, routes in by_path.items()),
         WebSocketRoute(stream_routes.STREAM, _Socket(app)),

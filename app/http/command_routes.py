@@ -11,7 +11,9 @@ from tapewire.app.http.exchange import Exchange
 from tapewire.app.http.routing import CONTEXT, route
 from tapewire.wire import commands, replies
 from tapewire.wire.dtypes import Array
-from tapewire.wire.parsing import parse
+
+# A longer batch is not looked for among those seen before.
+_RECOGNISED_BYTES = 16 << 20
 
 
 def actor_of(exchange: Exchange) -> Actor:
@@ -37,15 +39,21 @@ def _command_route(method: str, path: str, name: str, kind: Any, reply: Any, exa
     in_path = [field for field in ("id", "tape", "name") if f"{{{field}}}" in path]
 
     async def handler(exchange: Exchange) -> None:
-        command = await exchange.json(kind, {field: exchange.path[field] for field in in_path})
-        async with answered(exchange, command) as result:
-            await exchange.reply(result)
+        command, parts = await exchange.command(kind, {field: exchange.path[field] for field in in_path})
+        # As `answered` does, without the microseconds of a context manager.
+        request = Request([command], exchange.query.get("scope"), exchange.timeout_s, parts)
+        execution = await actor_of(exchange).ask(request, exchange.disconnect)
+        try:
+            if execution.error is not None:
+                raise execution.error
+            await exchange.reply(execution.results[0])
+        finally:
+            execution.close()
 
     body = None if example is None else kind
     summary = inspect.cleandoc(kind.__doc__)
-    route(method, path, name=name, summary=summary, body=body, reply=reply, example=example, path_fields=in_path)(
-        handler
-    )
+    described = {"name": name, "summary": summary, "body": body, "reply": reply, "example": example}
+    route(method, path, path_fields=in_path, pure=issubclass(kind, commands.Point), **described)(handler)
 
 
 _FORMULA = {"expr": "sum((a*x - y)^2)", "inputs": {"a": 2, "x": [1, 2], "y": [3, 5]}, "wrt": ["a"]}
@@ -106,8 +114,10 @@ _command_route("POST", "/v1/check", "check", commands.FormulaCheck, replies.Chec
 )
 async def batch(exchange: Exchange) -> None:
     """Runs commands in order. The first refusal stops them, and those before it stand."""
-    text = await exchange.body()
-    request = Request(parse(text, commands.Batch).commands, exchange.query.get("scope"), exchange.timeout_s, text=text)
+    body, parts = await exchange.command(commands.Batch)
+    data = await exchange.file()
+    text = bytes(data) if len(data) <= _RECOGNISED_BYTES and not parts else None
+    request = Request(body.commands, exchange.query.get("scope"), exchange.timeout_s, parts, text=text)
     execution = await actor_of(exchange).ask(request, exchange.disconnect)
     try:
         if execution.error is None:

@@ -9,12 +9,23 @@ from typing import Any
 
 import msgspec
 
+from tapewire.app.http.access import OPEN_PATHS
+from tapewire.app.http.application import ROUTES
 from tapewire.app.http.exchange import JSON, PROBLEM
-from tapewire.app.http.routes import ROUTES
+from tapewire.app.http.idempotency import MAX_KEY_LENGTH
 from tapewire.app.http.routing import Route
 from tapewire.wire import commands, replies
 
 _FILE = {"schema": {"type": "string", "format": "binary"}}
+_BEARER = {"type": "http", "scheme": "bearer", "description": "One of the service's --api-key values, if it has any."}
+_IDEMPOTENCY_KEY = {
+    "name": "Idempotency-Key",
+    "in": "header",
+    "description": "A repeat with the same key and body gets the first answer, and is not run again.",
+    "schema": {"type": "string", "minLength": 1, "maxLength": MAX_KEY_LENGTH},
+}
+_REQUEST_ID = {"description": "Names the request in the logs. A caller may send its own.", "schema": {"type": "string"}}
+_RETRY_AFTER = {"description": "With 429 and 503, the seconds to wait.", "schema": {"type": "integer"}}
 
 
 @functools.cache
@@ -37,12 +48,19 @@ def document() -> dict[str, Any]:
             "version": version("tapewire"),
         },
         "paths": dict(sorted(paths.items())),
-        "components": {"schemas": dict(sorted(components.items()))},
+        # A service on loopback may have no keys.
+        "security": [{"apiKey": []}, {}],
+        "components": {
+            "schemas": dict(sorted(components.items())),
+            "parameters": {"IdempotencyKey": _IDEMPOTENCY_KEY},
+            "headers": {"RequestId": _REQUEST_ID, "RetryAfter": _RETRY_AFTER},
+            "securitySchemes": {"apiKey": _BEARER},
+        },
     }
 
 
 def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]) -> dict[str, Any]:
-    parameters = [
+    parameters: list[dict[str, Any]] = [
         {
             "name": name,
             "in": "path",
@@ -57,19 +75,29 @@ def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]
             {"name": name, "in": "query", "description": description, "schema": schema}
             for name, (description, schema) in route.query.items()
         ]
+    if route.method == "POST":
+        parameters.append({"$ref": "#/components/parameters/IdempotencyKey"})
+    headers = {"X-Request-Id": {"$ref": "#/components/headers/RequestId"}}
     replies_by_type = {JSON: {"schema": schemas[route.reply]}} if route.reply else {}
     operation: dict[str, Any] = {
         "operationId": route.name,
         "summary": route.summary,
         "parameters": parameters,
         "responses": {
-            "200": {"description": "Done.", "content": replies_by_type | dict.fromkeys(route.gives, _FILE)},
+            "200": {
+                "description": "Done.",
+                "headers": headers,
+                "content": replies_by_type | dict.fromkeys(route.gives, _FILE),
+            },
             "default": {
                 "description": "A problem.",
+                "headers": headers | {"Retry-After": {"$ref": "#/components/headers/RetryAfter"}},
                 "content": {PROBLEM: {"schema": schemas[replies.Problem]}},
             },
         },
     }
+    if route.path in OPEN_PATHS:
+        operation["security"] = []
     if route.body is not None:
         schema = _body_schema(route, schemas[route.body], components)
         operation["requestBody"] = {

@@ -40,6 +40,8 @@ class Route:
     takes: Sequence[str] = ()
     gives: Sequence[str] = ()
     own_query: Mapping[str, tuple[str, dict[str, Any]]] = field(default_factory=dict)
+    # It changes nothing, so it may be cancelled and run again whatever its Idempotency-Key.
+    pure: bool = False
 
     @property
     def query(self) -> dict[str, tuple[str, dict[str, Any]]]:

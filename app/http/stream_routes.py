@@ -1,30 +1,36 @@
 """The stream of binary frames, over a WebSocket or one POST at a time."""
 
 import asyncio
+import contextlib
 from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
 
 from tapewire.app.http.exchange import Exchange
 from tapewire.app.http.routing import CONTEXT, route
+from tapewire.app.http.traffic import Traffic, shutting_down
 from tapewire.app.service import Service
 from tapewire.wire import frames
 from tapewire.wire.errors import InvalidArgumentError, TapewireError
+from tapewire.wire.parsing import parse
 
 STREAM = f"{CONTEXT}/stream"
 # Reading stops while this many answers are owed, which holds a hasty sender back.
 _MAX_OWED = 1024
+_CLOSE_RESTARTING = 1012
 
 
 @route("POST", STREAM, takes=[frames.MEDIA_TYPE], gives=[frames.MEDIA_TYPE])
 async def send_frame(exchange: Exchange) -> None:
     """Runs one binary frame of a stream. A WebSocket at this path takes the same frames."""
+    # A tensor too large for its context is refused by its command, which leaves no gap in the stream.
+    exchange.charges_context = False
     frame = await exchange.file()
     answer = exchange.tenant.find(exchange.path["context"]).streams.receive(frame, exchange.query.get("scope"))
     await exchange.send(answer if isinstance(answer, bytes) else await asyncio.shield(answer), frames.MEDIA_TYPE)
 
 
-async def serve_socket(service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+async def serve_socket(service: Service, traffic: Traffic, scope: Scope, receive: Receive, send: Send) -> None:
     """A frame that cannot be read at all is answered with a `seq` of -1."""
     name = scope["path_params"]["context"]
     scope_name = dict(parse_qsl(scope["query_string"].decode("latin-1"), True)).get("scope")
@@ -36,16 +42,24 @@ async def serve_socket(service: Service, scope: Scope, receive: Receive, send: S
         except (OSError, RuntimeError):  # the socket has closed; the stream keeps the answer
             return
 
+    def settled(task: asyncio.Task[None]) -> None:
+        owed.discard(task)
+        traffic.frames_owed -= 1
+
+    tenant = service.tenant(scope.get("tenant", ""))
     await receive()
     await send({"type": "websocket.accept"})
     try:
         while (message := await receive())["type"] == "websocket.receive":
+            traffic.frames += 1
             try:
-                if message.get("bytes") is None:
+                if (frame := message.pop("bytes", None)) is None:
                     raise InvalidArgumentError("the stream takes binary frames, but a text message came.")
-                answer = (
-                    service.tenant(scope.get("tenant", "")).find(name).streams.receive(message["bytes"], scope_name)
-                )
+                if traffic.draining:
+                    answer: bytes | asyncio.Task[bytes] = _turn_away(frame)
+                else:
+                    answer = tenant.find(name).streams.receive(frame, scope_name)
+                del frame  # an idle socket would keep its last upload alive
             except TapewireError as error:
                 answer = frames.pack_answer(frames.Answer(-1, problem=error.problem()))
             if isinstance(answer, bytes):
@@ -53,11 +67,22 @@ async def serve_socket(service: Service, scope: Scope, receive: Receive, send: S
             else:
                 task = asyncio.create_task(send_when_ready(answer))
                 owed.add(task)
-                task.add_done_callback(owed.discard)
+                traffic.frames_owed += 1
+                task.add_done_callback(settled)
                 if len(owed) >= _MAX_OWED:
                     await asyncio.wait(owed, return_when=asyncio.FIRST_COMPLETED)
     except OSError:
         return
+    except asyncio.CancelledError:
+        if not traffic.draining:
+            raise
+        with contextlib.suppress(OSError):
+            await send({"type": "websocket.close", "code": _CLOSE_RESTARTING})
     finally:
         for task in owed:
             task.cancel()
+
+
+def _turn_away(frame: bytes) -> bytes:
+    envelope = parse(b"".join(frames.unpack(frame)[:1]), frames.Envelope)
+    return frames.pack_answer(frames.Answer(envelope.seq, problem=shutting_down().problem()))

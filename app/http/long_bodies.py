@@ -1,0 +1,269 @@
+"""Decodes a long JSON body a run at a time, so that it neither holds the event loop nor takes memory unseen.
+
+The data of a `tensor` command goes straight into an array, and never exists whole as Python objects.
+"""
+
+import asyncio
+import base64
+import codecs
+import math
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from tapewire.app.http.outline import WINDOW, Atom, Items, Members, Node, Outliner, Pausing, Run
+from tapewire.wire.commands import Batch, Malformed, Tensor
+from tapewire.wire.dtypes import DTYPES, Array, DType, Shape, checked_shape
+from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.literals import read_bytes, read_value
+from tapewire.wire.parsing import as_command, from_document, loose_json, parse
+
+T = TypeVar("T")
+
+_TURN_S = 0.002
+_COPIED_AT_ONCE = 1 << 17
+_LONGEST_ESCAPE = len("\\u0000")
+# Upper bounds on what Python takes for an item, a list, an object and a string, beside their text.
+_OBJECT_BYTES = {b",": 40, b"[": 128, b"{": 280, b'"': 32}
+
+
+async def in_turns(steps: Pausing[T]) -> T:
+    while True:
+        deadline = time.perf_counter() + _TURN_S
+        try:
+            while time.perf_counter() < deadline:
+                next(steps)
+        except StopIteration as done:
+            result: T = done.value
+            return result
+        await asyncio.sleep(0)
+
+
+class LongBody:
+    def __init__(self, text: memoryview, claim: Callable[[int], None], as_parts: bool, window: int = WINDOW) -> None:
+        """`claim` is told of memory as it is taken, and may refuse it."""
+        self.parts: list[Array] = []
+        self._text = text
+        self._claim = claim
+        self._as_parts = as_parts
+        self._window = window
+
+    def read(self, kind: type[T], path_fields: Mapping[str, str] | None = None) -> Pausing[T]:
+        yield from self._to_utf8()
+        root = yield from Outliner(self._text, self._window).outline()
+        if kind is Tensor and isinstance(root, Members):
+            tensor: T = yield from self._command(root, lambda fields: from_document(fields, kind, path_fields))
+            return tensor
+        if kind is Batch and isinstance(root, Members):
+            return (yield from self._batch(root))  # type: ignore[return-value]
+        return from_document((yield from self._document(root)), kind, path_fields)
+
+    def _to_utf8(self) -> Pausing[None]:
+        if bytes(self._text[:2]) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            decoder, text = codecs.getincrementaldecoder("utf-16")("replace"), bytearray()
+            for start in range(0, len(self._text), self._window):
+                end = start + self._window
+                piece = decoder.decode(self._text[start:end], end >= len(self._text)).encode()
+                self._claim(len(piece))
+                text += piece
+                yield
+            self._text = memoryview(text)
+        elif bytes(self._text[:3]) == codecs.BOM_UTF8:
+            self._text = self._text[3:]
+
+    def _batch(self, root: Members) -> Pausing[Batch]:
+        fields = yield from self._fields(root)
+        listed = fields.get("commands")
+        if not isinstance(listed, Items):
+            return from_document((yield from self._completed(fields)), Batch)
+        batch = from_document((yield from self._completed(fields | {"commands": []})), Batch)
+        for piece in listed.pieces:
+            if isinstance(piece, Run):
+                batch.commands += map(_without_part, parse(self._claimed(b'{"commands":[%b]}', piece), Batch).commands)
+            elif isinstance(piece, Members):
+                batch.commands.append((yield from self._command(piece, as_command, in_batch=True)))
+            else:
+                batch.commands.append(as_command((yield from self._document(piece))))
+            yield
+        return batch
+
+    def _command(self, node: Members, convert: Callable[[Any], Any], in_batch: bool = False) -> Pausing[Any]:
+        fields = yield from self._fields(node)
+        value, encoded = fields.get("value"), fields.get("base64")
+        name = None
+        if isinstance(value, Items) and encoded is None:
+            name = "value"
+        elif isinstance(encoded, Atom) and self._text[encoded.start] == ord('"') and value is None:
+            name = "base64"
+        if name is not None and self._as_parts:
+            command = convert((yield from self._completed(fields | {name: None})))
+            if type(command) is Tensor and command.part is None and (command.dtype or name == "value"):
+                try:
+                    read = self._from_lists if name == "value" else self._from_base64
+                    self.parts.append((yield from read(fields[name], command)))
+                except InvalidArgumentError as error:
+                    if not in_batch or isinstance(error, _UnreadableError):
+                        raise
+                    return Malformed(error)
+                return msgspec.structs.replace(command, part=len(self.parts) - 1)
+        command = convert((yield from self._completed(fields)))
+        return _without_part(command) if in_batch else command
+
+    def _fields(self, node: Members) -> Pausing[dict[str, Any]]:
+        """The long ones are left as nodes."""
+        fields: dict[str, Any] = {}
+        for piece in node.pieces:
+            if isinstance(piece, Run):
+                fields.update(_decoded(self._claimed(b"{%b}", piece), piece))
+            else:
+                fields[_decoded(self._claimed(b"%b", piece[0]), piece[0])] = piece[1]
+            yield
+        return fields
+
+    def _completed(self, fields: dict[str, Any]) -> Pausing[dict[str, Any]]:
+        for name, value in fields.items():
+            if isinstance(value, Node):
+                fields[name] = yield from self._document(value)
+        return fields
+
+    def _document(self, node: Node) -> Pausing[Any]:
+        if isinstance(node, Atom):
+            self._claim(5 * (node.end - node.start))  # one character can make a string take four bytes for each
+            return _decoded(bytes(self._text[node.start : node.end]), node)
+        if isinstance(node, Members):
+            return (yield from self._completed((yield from self._fields(node))))
+        items: list[Any] = []
+        for piece in node.pieces:
+            if isinstance(piece, Run):
+                items += _decoded(self._claimed(b"[%b]", piece), piece)
+            else:
+                items.append((yield from self._document(piece)))
+            yield
+        return items
+
+    def _claimed(self, form: bytes, span: Run | Atom) -> bytes:
+        text = form % self._text[span.start : span.end]
+        self._claim(len(text) + sum(size * text.count(mark) for mark, size in _OBJECT_BYTES.items() if mark in text))
+        return text
+
+    def _from_lists(self, node: Items, command: Tensor) -> Pausing[Array]:
+        wanted = None if command.shape is None else checked_shape(command.shape)
+        numbers = _Numbers(None if command.dtype is None else DTYPES[command.dtype], self._claim)
+        shape = checked_shape((yield from self._rows(node, numbers, "")))
+        flat = np.frombuffer(numbers.data, numbers.dtype)
+        if len(shape) > 1 and command.order == "F":
+            raise InvalidArgumentError("'order' applies to flat data with a 'shape', but 'value' is nested.")
+        if wanted is None or wanted == shape:
+            return flat.reshape(shape)
+        if flat.size != math.prod(wanted) or (len(shape) > 1 and flat.size):
+            raise InvalidArgumentError(
+                f"'shape' {list(wanted)} needs {math.prod(wanted)} values in a flat list, "
+                f"but 'value' has the shape {list(shape)}."
+            )
+        return (yield from self._by_rows(flat.reshape(wanted, order=command.order)))
+
+    def _rows(self, node: Items, numbers: "_Numbers", place: str) -> Pausing[Shape]:
+        """Adds a list's numbers, and gives its shape."""
+        count, row = 0, None
+        for piece in node.pieces:
+            if isinstance(piece, Items):
+                shape = (1, *(yield from self._rows(piece, numbers, f"{place}[{count}]")))
+            elif isinstance(piece, Run):
+                shape = numbers.add(_decoded(b"[%b]" % bytes(self._text[piece.start : piece.end]), piece), place, count)
+            else:
+                shape = numbers.add([(yield from self._document(piece))], place, count)
+            if row is not None and shape[1:] != row:
+                raise InvalidArgumentError(
+                    f"value{place}[{count}] makes the lists ragged: it has the shape {list(shape[1:])}, "
+                    f"but the first has {list(row)}."
+                )
+            count, row = count + shape[0], shape[1:]
+            yield
+        if row is None:
+            numbers.dtype = numbers.dtype or DTYPES["float64"]
+        return (count, *(row or ()))
+
+    def _from_base64(self, node: Atom, command: Tensor) -> Pausing[Array]:
+        data, spare, start, last = bytearray(), "", node.start + 1, node.end - 1
+        while start < last:
+            end = min(start + max(self._window, 2 * _LONGEST_ESCAPE), last)
+            if end < last and (escape := bytes(self._text[end - _LONGEST_ESCAPE : end]).rfind(b"\\")) >= 0:
+                end -= _LONGEST_ESCAPE - escape
+            self._claim(end - start)
+            try:
+                text = spare + msgspec.json.decode(b'"%b"' % bytes(self._text[start:end])).replace("\n", "").replace(
+                    "\r", ""
+                )
+                # The last group waits for the end, since only it may be padded.
+                whole = len(text) if end == last else len(text.partition("=")[0]) // 4 * 4
+                if len(text) - whole > 4:
+                    raise ValueError("data follows its padding")
+                data += base64.b64decode(text[:whole], validate=True)
+            except ValueError as error:
+                raise InvalidArgumentError(f"'base64' is not valid base64: {error}.") from None
+            spare, start = text[whole:], end
+            yield
+        shape = None if command.shape is None else checked_shape(command.shape)
+        array = read_bytes(memoryview(data), DTYPES[str(command.dtype)], shape)
+        return (yield from self._by_rows(array.reshape(-1).reshape(array.shape, order=command.order)))
+
+    def _by_rows(self, array: Array) -> Pausing[Array]:
+        if array.flags.c_contiguous:
+            return array
+        self._claim(array.nbytes)
+        result, longest = np.empty(array.shape, array.dtype), int(np.argmax(array.shape))
+        target, source = np.moveaxis(result, longest, 0), np.moveaxis(array, longest, 0)
+        step = max(_COPIED_AT_ONCE // source[0].size, 1)
+        for start in range(0, len(source), step):
+            target[start : start + step] = source[start : start + step]
+            yield
+        return result
+
+
+class _Numbers:
+    """A literal's values so far. Each run is read by the same rules as a short literal."""
+
+    def __init__(self, dtype: DType | None, claim: Callable[[int], None]) -> None:
+        self.data = bytearray()
+        self.dtype = self._declared = dtype
+        self._booleans: bool | None = None
+        self._claim = claim
+
+    def add(self, items: list[Any], place: str, first_index: int) -> Shape:
+        try:
+            array = read_value(items, self._declared)
+        except InvalidArgumentError as error:
+            moved = re.sub(r" at value\[(\d+)\]", lambda m: f" at value{place}[{int(m[1]) + first_index}]", str(error))
+            raise InvalidArgumentError(moved) from None
+        first: Any = items
+        while type(first) is list and first:
+            first = first[0]
+        if self._booleans not in (None, type(first) is bool) and array.size:
+            raise InvalidArgumentError(f"booleans and numbers are mixed at value{place}[{first_index}].")
+        self._booleans, self.dtype = type(first) is bool, array.dtype
+        self._claim(array.nbytes)
+        self.data += array.tobytes()
+        return array.shape
+
+
+class _UnreadableError(InvalidArgumentError):
+    """Text that is not JSON, which refuses a whole batch and not only its command."""
+
+
+def _decoded(text: bytes, span: Run | Atom) -> Any:
+    try:
+        return loose_json(text)
+    except InvalidArgumentError as error:
+        cause = re.sub(r"( \(byte \d+\))?\.$", "", error.detail)
+        raise _UnreadableError(f"{cause}, between bytes {span.start} and {span.end}.") from None
+
+
+def _without_part(command: Any) -> Any:
+    """A caller's own `part` would name an array made here, and two tensors would share one buffer."""
+    if type(command) is Tensor and command.part is not None:
+        return Malformed(InvalidArgumentError(f"'part' is {command.part}, but 0 binary parts came."))
+    return command

@@ -1,0 +1,43 @@
+"""What is passing through the service: the counts that limits, draining and /metrics read."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+
+from tapewire.app.http.claims import Bodies
+from tapewire.wire.errors import UnavailableError
+
+LATENCY_BOUNDS_S = (0.00025, 0.001, 0.0025, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0)
+
+
+class Tally:
+    """The requests with one route, method and status. Plain integers cost a tenth of a Prometheus histogram."""
+
+    __slots__ = ("buckets", "seconds")
+
+    def __init__(self) -> None:
+        self.buckets = [0] * (len(LATENCY_BOUNDS_S) + 1)
+        self.seconds = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.buckets[bisect_left(LATENCY_BOUNDS_S, seconds)] += 1
+        self.seconds += seconds
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.draining = False
+        self.bodies = Bodies()
+        self.requests_by_tenant: defaultdict[str, int] = defaultdict(int)
+        self.tallies: defaultdict[tuple[str, str, int], Tally] = defaultdict(Tally)
+        self.connections = 0
+        self.stalls: Counter[str] = Counter()
+        self.frames = 0
+        self.frames_owed = 0
+
+    @property
+    def in_flight(self) -> int:
+        return sum(self.requests_by_tenant.values()) + self.frames_owed
+
+
+def shutting_down() -> UnavailableError:
+    return UnavailableError("the service is shutting down, and ran nothing of this; try again once it is back.")
