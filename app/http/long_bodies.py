@@ -43,6 +43,11 @@ async def in_turns(steps: Pausing[T]) -> T:
         await asyncio.sleep(0)
 
 
+def decoded_bytes(text: bytes) -> int:
+    """About the most that JSON can take as Python objects."""
+    return len(text) + sum(size * text.count(mark) for mark, size in _OBJECT_BYTES.items() if mark in text)
+
+
 class LongBody:
     def __init__(self, text: memoryview, claim: Callable[[int], None], as_parts: bool, window: int = WINDOW) -> None:
         """`claim` is told of memory as it is taken, and may refuse it."""
@@ -147,7 +152,7 @@ class LongBody:
 
     def _claimed(self, form: bytes, span: Run | Atom) -> bytes:
         text = form % self._text[span.start : span.end]
-        self._claim(len(text) + sum(size * text.count(mark) for mark, size in _OBJECT_BYTES.items() if mark in text))
+        self._claim(decoded_bytes(text))
         return text
 
     def _from_lists(self, node: Items, command: Tensor) -> Pausing[Array]:

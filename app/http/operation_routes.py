@@ -11,6 +11,7 @@ from tapewire.app.http.routing import route
 from tapewire.app.http.traffic import shutting_down
 from tapewire.app.settings import CAPS, TIMES, Settings, flag_of
 from tapewire.wire import replies
+from tapewire.wire.errors import UnavailableError
 
 _PUBLISHED = [setting for setting in dataclasses.fields(Settings) if setting.metadata["group"] in (CAPS, TIMES)]
 
@@ -34,6 +35,8 @@ async def readiness(exchange: Exchange) -> None:
     """Answers 200 while the service takes work, and 503 while it starts or shuts down."""
     if exchange.traffic.draining:
         raise shutting_down()
+    if not exchange.service.ready:
+        raise UnavailableError("the durable contexts under --data-dir are not back yet; try again shortly.")
     await exchange.reply(replies.Health("ok"))
 
 

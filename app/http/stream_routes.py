@@ -6,7 +6,9 @@ from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
 
+from tapewire.app.http.claims import FREE_BYTES, Claim
 from tapewire.app.http.exchange import Exchange
+from tapewire.app.http.long_bodies import decoded_bytes
 from tapewire.app.http.routing import CONTEXT, route
 from tapewire.app.http.traffic import Traffic, shutting_down
 from tapewire.app.service import Service
@@ -26,6 +28,8 @@ async def send_frame(exchange: Exchange) -> None:
     # A tensor too large for its context is refused by its command, which leaves no gap in the stream.
     exchange.charges_context = False
     frame = await exchange.file()
+    if len(frame) > FREE_BYTES:
+        _require_room_to_decode(exchange.service, exchange.traffic, frame)
     answer = exchange.tenant.find(exchange.path["context"]).streams.receive(frame, exchange.query.get("scope"))
     await exchange.send(answer if isinstance(answer, bytes) else await asyncio.shield(answer), frames.MEDIA_TYPE)
 
@@ -55,6 +59,8 @@ async def serve_socket(service: Service, traffic: Traffic, scope: Scope, receive
             try:
                 if (frame := message.pop("bytes", None)) is None:
                     raise InvalidArgumentError("the stream takes binary frames, but a text message came.")
+                if len(frame) > FREE_BYTES:
+                    _require_room_to_decode(service, traffic, frame)
                 if traffic.draining:
                     answer: bytes | asyncio.Task[bytes] = _turn_away(frame)
                 else:
@@ -81,6 +87,16 @@ async def serve_socket(service: Service, traffic: Traffic, scope: Scope, receive
     finally:
         for task in owed:
             task.cancel()
+
+
+def _require_room_to_decode(service: Service, traffic: Traffic, frame: frames.Bytes) -> None:
+    claim = Claim(traffic.bodies, service.pool)
+    try:
+        for text in frames.unpack(frame)[:2]:
+            for start in range(FREE_BYTES, len(text), FREE_BYTES):
+                claim.add_decoded(decoded_bytes(bytes(text[start : start + FREE_BYTES])))
+    finally:
+        claim.close()
 
 
 def _turn_away(frame: bytes) -> bytes:

@@ -150,6 +150,8 @@ def test_refused_and_abandoned_bodies_give_their_memory_back(small):
     problem(http.post("/v1/grad", content=iter([b" " * MIB] * 40)), "RESOURCE_EXHAUSTED", "--memory-limit")
     bomb = b'{"expr":"x","inputs":{"x":[' + b"[]," * MIB + b"[]]}}"
     problem(http.post("/v1/grad", content=bomb), "RESOURCE_EXHAUSTED", "decoding", "--memory-limit")
+    in_a_frame = frame(0, do("tensor", value=[[]] * MIB))
+    problem(http.post("/v1/contexts/default/stream", content=in_a_frame), "RESOURCE_EXHAUSTED", "decoding")
     with connect(url) as connection:
         connection.sendall(head("POST", "/v1/grad", 2 * MIB) + b" " * MIB)
         eventually(lambda: metric(http, "memory_body_bytes") == MIB)

@@ -1,0 +1,29 @@
+# Any image with Python 3.11 or later and its venv module will do.
+ARG BASE_IMAGE=python:3.11-slim
+
+FROM ${BASE_IMAGE} AS build
+RUN python3 -m venv /opt/tapewire
+WORKDIR /source
+# The dependencies have a layer of their own, which a change to the code leaves alone.
+COPY pyproject.toml constraints.txt ./
+RUN python3 -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
+        > requirements.txt \
+    && /opt/tapewire/bin/pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
+COPY . .
+RUN /opt/tapewire/bin/pip install --no-cache-dir --no-deps .
+
+FROM ${BASE_IMAGE}
+RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data --shell /usr/sbin/nologin tapewire \
+    && install --directory --owner tapewire --group tapewire --mode 700 /data
+COPY --from=build /opt/tapewire /opt/tapewire
+ENV PATH=/opt/tapewire/bin:$PATH \
+    TAPEWIRE_HOST=0.0.0.0 \
+    TAPEWIRE_PORT=8000 \
+    TAPEWIRE_DATA_DIR=/data
+USER 10001:10001
+VOLUME /data
+EXPOSE 8000
+# It reads the port and the use of TLS from the variables, so set those there and not by flags.
+HEALTHCHECK --interval=15s --timeout=5s --start-period=10s CMD ["python3", "-m", "tapewire.app.http.probe"]
+ENTRYPOINT ["tapewire"]
+CMD ["serve"]

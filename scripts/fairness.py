@@ -1,0 +1,148 @@
+"""Measures how promptly a small op and /healthz are answered while another context does heavy work.
+
+    python scripts/fairness.py [--seconds 5] [--only WORD]
+
+It starts its own service on loopback, and fails if a 99th percentile is past the target.
+"""
+
+import argparse
+import http.client
+import json
+import multiprocessing
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import do, op, serving
+
+TARGET_MS = 50
+PROBE_EVERY_S = 0.01
+HEAVY = "/v1/contexts/heavy"
+FLOATS = 5_000_000
+SMALL_OP = {"op": "Mul", "inputs": [6, 7], "outputs": ["y"], "fetch": True}
+PRODUCT = {"outputs": [{"id": "y", "dtype": "float64", "shape": [], "value": 42}]}
+PROBES = [(("POST", "/v1/contexts/default/ops", SMALL_OP), PRODUCT), (("GET", "/healthz"), {"status": "ok"})]
+
+
+def call(connection, method, path, body=None):
+    connection.request(method, path, body if body is None or isinstance(body, bytes) else msgspec.json.encode(body))
+    reply = connection.getresponse()
+    first = reply.read(1 << 20)
+    while reply.read(1 << 20):
+        pass
+    if reply.status != 200:
+        raise RuntimeError(f"{method} {path}: {first[:500]}")
+    return first
+
+
+def batch(*commands):
+    return "POST", f"{HEAVY}/batch", msgspec.json.encode({"commands": commands})
+
+
+def random_floats(count):
+    return np.random.default_rng(0).normal(size=count).tolist()
+
+
+# Each load gives the requests that set it up, and those that it repeats.
+def nothing():
+    return [], []
+
+
+def matrix_products():
+    products = [op("MatMul", ["a", "a"], f"p{i}") for i in range(4)]
+    return [batch(op("RandomNormal", [], "a", shape=[2048, 2048]))], [batch(*products, do("sync"))]
+
+
+def deep_backward_pass():
+    chain = [op("Sin", ["y"], "y")] * 100_000
+    forward = [do("tensor", id="x", value=[0.5] * 16), do("tape", id="t", watch=["x"]), op("Identity", ["x"], "y")]
+    return [], [batch(*forward, *chain, do("gradient", tape="t", targets=["y"], sources=["x"], fetch=True))]
+
+
+def json_read():
+    return [batch(op("RandomNormal", [], "x", shape=[FLOATS], dtype="float64"))], [("GET", f"{HEAVY}/tensors/x")]
+
+
+def json_upload():
+    return [], [("POST", f"{HEAVY}/tensors", msgspec.json.encode({"id": "x", "value": random_floats(FLOATS)}))]
+
+
+def json_formula_input():
+    question = {"expr": "sum(x*x)", "inputs": {"x": random_floats(FLOATS)}, "wrt": ["x"]}
+    return [], [("POST", "/v1/grad", msgspec.json.encode(question))]
+
+
+LOADS = [nothing, matrix_products, deep_backward_pass, json_read, json_upload, json_formula_input]
+
+
+def apply_load(port, load, started, stop, rounds):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
+    call(connection, "POST", "/v1/contexts", {"id": "heavy"})
+    setup, repeated = load()
+    for request in setup:
+        call(connection, *request)
+    started.set()
+    while not stop.wait(0 if repeated else 0.1):
+        for request in repeated:
+            call(connection, *request)
+        rounds.value += bool(repeated)
+    call(connection, "DELETE", HEAVY)
+
+
+def probe(port, seconds, request, wanted):
+    """Milliseconds for each. A late answer also stands for the probes that fell due while it was awaited."""
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
+    waits, end = [], time.monotonic() + seconds
+    while time.monotonic() < end:
+        began = time.perf_counter()
+        reply = call(connection, *request)
+        waits += (np.arange(time.perf_counter() - began, 0, -PROBE_EVERY_S) * 1000).tolist()
+        if json.loads(reply) != wanted:
+            raise RuntimeError(f"a wrong answer: {reply}")
+        time.sleep(PROBE_EVERY_S)
+    return waits
+
+
+def measure(port, load, seconds):
+    started, stop, rounds = multiprocessing.Event(), multiprocessing.Event(), multiprocessing.Value("i")
+    heavy = multiprocessing.Process(target=apply_load, args=(port, load, started, stop, rounds), daemon=True)
+    heavy.start()
+    while heavy.is_alive() and not started.wait(0.1):
+        pass
+    with ThreadPoolExecutor() as threads:
+        waits = list(threads.map(lambda asked: probe(port, seconds, *asked), PROBES))
+    stop.set()
+    heavy.join()
+    if heavy.exitcode:
+        sys.exit(f"the load {load.__name__} failed")
+    return waits, rounds.value
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seconds", type=float, default=5, help="for each load (default: 5)")
+    parser.add_argument("--only", default="", metavar="WORD", help="run the loads with this in their name")
+    arguments = parser.parse_args()
+    missed = []
+    print(f"{'beside':20} {'rounds':>6}   op: median    p99    max   /healthz: median    p99    max   (ms)")
+    with serving(stderr=subprocess.DEVNULL) as (url, _):
+        for load in (load for load in LOADS if arguments.only in load.__name__):
+            waits, rounds = measure(urlsplit(url).port, load, arguments.seconds)
+            figures = [np.percentile(times, [50, 99, 100]) for times in waits]
+            columns = (" " * 13).join("".join(f"{figure:7.1f}" for figure in row) for row in figures)
+            print(f"{load.__name__.replace('_', ' '):20} {rounds:6}      {columns}", flush=True)
+            if max(row[1] for row in figures) > TARGET_MS:
+                missed.append(load.__name__)
+    if missed:
+        sys.exit(f"past {TARGET_MS} ms at the 99th percentile: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()
