@@ -1,12 +1,14 @@
 """Conv2D and its two adjoints, as matrix products of unfolded windows."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tapewire.executor.ops import attrs
 from tapewire.executor.ops.arrays import filled
+from tapewire.executor.ops.matmul import multiply
 from tapewire.executor.ops.record import Kernel, Site, define, numbers
 from tapewire.executor.ops.shapes import require_rank
 from tapewire.executor.ops.spec import Spec
@@ -45,9 +47,7 @@ def _patches(block: Block, images: Array) -> Array:
     return _dense(windows.transpose(2, 3, 4, 0, 1, 5)).reshape(-1, height * width * channels)
 
 
-def _convolve(site: Site) -> Kernel:
-    (result,), moves = site.outputs, _sweeps(site, *site.inputs)
-
+def _convolving(result: Spec, moves: Sequence[Sweep]) -> Kernel:
     def kernel(images: Array, filters: Array, out: Array | None = None) -> Array:
         if out is None:
             out = np.empty(result.shape, result.dtype)
@@ -68,6 +68,10 @@ def _convolve(site: Site) -> Kernel:
 def _to_input(site: Site) -> Kernel:
     (result,) = site.outputs
     moves = _sweeps(site, result, site.inputs[1])
+    if max(site.attrs["strides"]) == 1 and site.inputs[1].shape[3] <= 4 * result.shape[3]:
+        # Then it is a convolution with the filter flipped, and unfolding is quicker than adding into windows.
+        convolve = _convolving(result, [Sweep(m.steps, m.window, 1, m.window - 1 - m.before, m.size) for m in moves])
+        return lambda gradients, filters, out=None: convolve(gradients, filters[::-1, ::-1].mT, out)
 
     def kernel(gradients: Array, filters: Array, out: Array | None = None) -> Array:
         out = filled(result, 0, out)
@@ -93,7 +97,7 @@ def _to_filter(site: Site) -> Kernel:
         if result.size:
             for block in blocks(len(images), images.shape[3], *moves):
                 part = _dense(gradients[block.place]).reshape(-1, result.shape[3])
-                total += (_patches(block, images).T @ part).reshape(result.shape)
+                total += multiply(_patches(block, images).T, part).reshape(result.shape)
         return filled(result, total, out)
 
     return kernel
@@ -116,7 +120,7 @@ define(
     "Slides `filter` [height, width, channels, outputs] over `input` [batch, height, width, channels], unflipped.",
     "input filter",
     _infer,
-    _convolve,
+    lambda site: _convolving(site.outputs[0], _sweeps(site, *site.inputs)),
     attrs=_MOVES,
     dtypes=numbers,
     cost=lambda site: _cost(site.inputs[1], site.outputs[0], 0.7),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapewire.executor.ops import attrs
-from tapewire.executor.ops.matmul import for_blas
+from tapewire.executor.ops.matmul import for_blas, multiply
 from tapewire.executor.ops.record import Kernel, Site, define, numbers, widened
 from tapewire.executor.ops.reductions import total
 from tapewire.executor.ops.spec import Spec
@@ -153,7 +153,7 @@ def _kernel(site: Site) -> Kernel:
         for first, second, batch, rows, inner, columns in steps:
             b = grouped(operands.pop(second), batch, inner, columns)
             a = grouped(operands.pop(first), batch, rows, inner)
-            product = np.matmul(for_blas(a), for_blas(b)) if inner else a * b
+            product = multiply(for_blas(a), for_blas(b)) if inner else a * b
             operands.append((product.reshape(equation.shape(batch + rows + columns)), batch + rows + columns))
         ((x, labels),) = operands
         x = x.transpose([labels.index(label) for label in equation.result if label in labels]).reshape(result.shape)

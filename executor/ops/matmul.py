@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,13 @@ from tapewire.executor.ops import attrs
 from tapewire.executor.ops.record import Kernel, Part, Site, define, numbers, widened
 from tapewire.executor.ops.shapes import broadcast, require_rank
 from tapewire.executor.ops.spec import Spec
-from tapewire.wire.dtypes import FLOAT16, Array
+from tapewire.wire.dtypes import FLOAT16, FLOAT32, FLOAT64, Array
 from tapewire.wire.errors import InvalidArgumentError
+
+# BLAS adds up a thin product's terms in one run. Past this many, float32 would drift, so they go in pieces.
+_LONG_SUM = 8192
+_PIECE = 512
+_THIN = 16
 
 
 def _infer_product(a: Spec, b: Spec, flip_a: bool, flip_b: bool) -> Spec:
@@ -43,11 +49,27 @@ def for_blas(x: Array, flip: bool = False) -> Array:
     return x.mT if flip else x
 
 
+def multiply(a: Array, b: Array, out: Array | None = None) -> Array:
+    """`a @ b`, without drift."""
+    terms = a.shape[-1]
+    if terms <= _LONG_SUM or a.dtype != FLOAT32 or min(a.shape[-2], b.shape[-1]) > _THIN:
+        return np.matmul(a, b, out=out)
+    count, whole = terms // _PIECE, terms - terms % _PIECE
+    left = a[..., :whole].reshape(*a.shape[:-1], count, _PIECE).swapaxes(-2, -3)
+    right = b[..., :whole, :].reshape(*b.shape[:-2], count, _PIECE, b.shape[-1])
+    sums: Array = np.add.reduce(left @ right, -3, FLOAT64) + a[..., whole:] @ b[..., whole:, :]
+    if out is None:
+        return sums.astype(FLOAT32)
+    out[...] = sums
+    return out
+
+
 def _product(site: Site) -> Kernel:
     flip_a, flip_b = site.attrs.values()
+    matmul: Kernel = multiply if site.inputs[0].size > _LONG_SUM else np.matmul
 
-    def kernel(a: Array, b: Array, out: Array | None = None) -> Array:
-        return np.matmul(for_blas(a, flip_a), for_blas(b, flip_b), out=out)
+    def kernel(a: Array, b: Array, out: Array | None = None) -> Any:
+        return matmul(for_blas(a, flip_a), for_blas(b, flip_b), out=out)
 
     return widened(kernel, FLOAT16) if site.inputs[0].dtype == FLOAT16 else kernel
 
@@ -61,8 +83,8 @@ def _split(site: Site, inputs: Sequence[Array], out: Array, count: int) -> list[
     step = -(-max(rows, columns) // (16 * count)) * 16
     cuts = [slice(start, start + step) for start in range(0, max(rows, columns), step)]
     if rows >= columns:
-        return [functools.partial(np.matmul, a[..., cut, :], b, out=out[..., cut, :]) for cut in cuts]
-    return [functools.partial(np.matmul, a, b[..., cut], out=out[..., cut]) for cut in cuts]
+        return [functools.partial(multiply, a[..., cut, :], b, out=out[..., cut, :]) for cut in cuts]
+    return [functools.partial(multiply, a, b[..., cut], out=out[..., cut]) for cut in cuts]
 
 
 def _cost(site: Site) -> float:

@@ -17,7 +17,7 @@ from tapewire.executor.ops.record import (
     widened,
     with_attrs,
 )
-from tapewire.executor.ops.reductions import total
+from tapewire.executor.ops.reductions import summing, total
 from tapewire.executor.ops.shapes import checked_indices, require_rank, require_same_shapes
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire.dtypes import FLOAT16, FLOAT32, Array
@@ -37,10 +37,6 @@ def _infer_bias_add(value: Spec, bias: Spec) -> Spec:
 def _infer_bias_add_grad(gradients: Spec) -> Spec:
     require_rank("gradients", gradients, 1)
     return gradients.with_shape(gradients.shape[-1:])
-
-
-def _bias_add_grad(gradients: Array, out: Array | None = None) -> Any:
-    return total(gradients, tuple(range(gradients.ndim - 1))).reshape(gradients.shape[-1:])
 
 
 def _infer_rows(logits: Spec, *_: Spec) -> Spec:
@@ -191,7 +187,7 @@ define(
     "The sum over all axes but the last.",
     "gradients",
     _infer_bias_add_grad,
-    with_attrs(_bias_add_grad),
+    lambda site: summing(site, tuple(range(site.inputs[0].rank - 1))),
     dtypes=numbers,
 )
 _row_op("Softmax", "exp(logits), scaled to sum to 1 along the last axis.", "logits", _softmax)

@@ -192,12 +192,15 @@ def _positions(index: Any, size: int) -> Any:
     positions = read_value(literal, INT64)
     if (outside := positions[(positions < -size) | (positions >= size)]).size:
         raise InvalidArgumentError(f"the index {outside[0]} is out of range for an axis of size {size}.")
-    return positions % max(size, 1)
+    # An empty array loses its shape as a list.
+    return (positions.reshape(index.shape) if isinstance(index, np.ndarray) else positions) % max(size, 1)
 
 
 def _look_up(x: Any, lookups: dict[int, Any], adjacent: bool) -> Any:
     axes = list(lookups)
-    indices = [i if isinstance(i, Operand) else {"value": i.tolist(), "shape": list(i.shape)} for i in lookups.values()]
+    indices = [
+        i if isinstance(i, Operand) else {"value": i.ravel().tolist(), "shape": list(i.shape)} for i in lookups.values()
+    ]
     if len(axes) == 1 and adjacent:
         return op("GatherV2", x, indices[0], axis=axes[0])
     # Several lookups pair up element by element: they are one lookup along their axes flattened.

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from tapewire.executor.ops import attrs
+from tapewire.executor.ops.elementwise import elementwise
 from tapewire.executor.ops.record import (
     Kernel,
+    Role,
     Site,
     booleans,
     countable,
@@ -19,13 +21,17 @@ from tapewire.executor.ops.record import (
     widened,
     with_attrs,
 )
-from tapewire.executor.ops.shapes import replaced
+from tapewire.executor.ops.shapes import broadcast, replaced
 from tapewire.executor.ops.spec import Spec, spec
 from tapewire.wire.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, Shape
 from tapewire.wire.errors import InvalidArgumentError
 
 # Up to this many terms, a float32 sum taken one by one stays within a few millionths.
 _SHORT_SUM = 128
+_SLABS = 32
+# Called with positional arguments, which is quicker, and which NumPy's type stubs do not allow.
+_add_up: Kernel = np.add.reduce
+_multiply_up: Kernel = np.multiply.reduce
 
 
 def reduced_axes(site: Site) -> tuple[int, ...]:
@@ -47,6 +53,35 @@ def accumulator(dtype: DType, terms: int) -> DType:
     return dtype if dtype.kind != "f" or (dtype == FLOAT32 and terms <= _SHORT_SUM) else FLOAT64
 
 
+def _column_sums(x: Array, rows: int) -> Any:
+    """Short sums over slabs of rows first: NumPy is slow on many narrow rows, and slower when it widens."""
+    flat, width = x.reshape(-1), x.size // rows
+    whole = (rows - rows % _SLABS) * width
+    partial = np.add.reduce(flat[:whole].reshape(_SLABS, -1), 0).reshape(-1, width)
+    sums = np.add.reduce(partial, 0, FLOAT64)
+    return sums + np.add.reduce(flat[whole:].reshape(-1, width), 0, FLOAT64) if whole < x.size else sums
+
+
+def summing(site: Site, axes: tuple[int, ...]) -> Kernel:
+    (x,), (result,) = site.inputs, site.outputs
+    terms, dtype, keep = math.prod(x.shape[axis] for axis in axes), x.dtype, result.rank == x.rank
+    wide = accumulator(dtype, terms)
+
+    def plain(array: Array, out: Array | None = None) -> Any:
+        if wide == dtype:
+            return _add_up(array, axes, dtype, out, keep)
+        return _add_up(array, axes, wide, None, keep).astype(dtype)
+
+    def in_slabs(array: Array, out: Array | None = None) -> Any:
+        if not array.flags.c_contiguous:
+            return plain(array, out)
+        return _column_sums(array, terms).astype(dtype).reshape(result.shape)
+
+    leading = sorted(axes) == list(range(len(axes)))
+    worthwhile = x.size >= 8192 and terms > _SHORT_SUM and (dtype == FLOAT32 or (dtype == FLOAT64 and result.size > 1))
+    return in_slabs if leading and worthwhile else plain
+
+
 def total(x: Array, axis: int | tuple[int, ...]) -> Any:
     """A sum that keeps its axes and does not drift."""
     terms = x.shape[axis] if isinstance(axis, int) else math.prod(x.shape[i] for i in axis)
@@ -57,19 +92,39 @@ def _infer(x: Spec, axis: tuple[int, ...] | None, keep_dims: bool) -> Spec:
     return x.with_shape(reduced_shape(x.shape, axis, keep_dims))
 
 
-def _accumulating(ufunc: Any, average: bool = False) -> Callable[[Site], Kernel]:
-    def make(site: Site) -> Kernel:
-        axes, keep, count = reduced_axes(site), site.attrs["keep_dims"], reduced_count(site)
-        dtype = site.inputs[0].dtype
-        # A float32 mean or product can overflow on the way to a result that fits.
-        wide = accumulator(dtype, count) if ufunc is np.add and not average else accumulator(dtype, 2**62)
-        if wide == dtype and not average:
-            return lambda x, out=None: ufunc.reduce(x, axes, dtype, out, keep)
-        if average:
-            return lambda x, out=None: (ufunc.reduce(x, axes, wide, None, keep) / count).astype(dtype)
-        return lambda x, out=None: ufunc.reduce(x, axes, wide, None, keep).astype(dtype)
+def _mean(site: Site) -> Kernel:
+    axes, keep, count, dtype = reduced_axes(site), site.attrs["keep_dims"], reduced_count(site), site.inputs[0].dtype
+    # A float32 sum can overflow on the way to a mean that fits.
+    return lambda x, out=None: (_add_up(x, axes, FLOAT64, None, keep) / count).astype(dtype)
 
-    return make
+
+def _exponents(x: Array, out: Array | None = None) -> Any:
+    """Powers of 2 whose removal leaves the product of any run along the last axis near 1, zeros aside."""
+    logs = np.log2(np.abs(x), dtype=FLOAT64)
+    running = np.rint(np.cumsum(np.where(np.isfinite(logs), logs, 0), -1)).astype(INT64)
+    return np.diff(running, prepend=0)
+
+
+def _ldexp(x: Array, exponents: Array, out: Array | None = None) -> Any:
+    return np.ldexp(x, np.clip(exponents, -9999, 9999).astype(np.intc), out=out)
+
+
+def _product(site: Site) -> Kernel:
+    axes, keep, (result,) = reduced_axes(site), site.attrs["keep_dims"], site.outputs
+    if not result.is_float:
+        return lambda x, out=None: _multiply_up(x, axes, result.dtype, out, keep)
+
+    def kernel(x: Array, out: Array | None = None) -> Any:
+        try:
+            with np.errstate(over="raise", under="raise"):
+                product = _multiply_up(x, axes, FLOAT64, None, keep)
+        except FloatingPointError:  # perhaps only on the way to a result that fits
+            rows = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*result.shape, -1).astype(FLOAT64)
+            exponents = _exponents(rows)
+            product = _ldexp(_ldexp(rows, -exponents).prod(-1), exponents.sum(-1))
+        return product.astype(result.dtype)
+
+    return kernel
 
 
 def _choosing(ufunc: Any, lowest: bool) -> Callable[[Site], Kernel]:
@@ -121,9 +176,9 @@ def _reduction(name: str, doc: str, kernel: Callable[[Site], Kernel], **fields: 
     define(name, f"{doc} over `axis`, or over all axes.", "x", _infer, kernel, attrs=over, **fields)
 
 
-_reduction("Sum", "The sum", _accumulating(np.add), dtypes=countable, cost=per_element(0.5))
-_reduction("Mean", "The mean (float64 for integers)", _accumulating(np.add, average=True), dtypes=fractions)
-_reduction("Prod", "The product", _accumulating(np.multiply), dtypes=countable)
+_reduction("Sum", "The sum", lambda site: summing(site, reduced_axes(site)), dtypes=countable, cost=per_element(0.5))
+_reduction("Mean", "The mean (float64 for integers)", _mean, dtypes=fractions)
+_reduction("Prod", "The product", _product, dtypes=countable)
 _reduction("Max", "The largest element", _choosing(np.maximum, lowest=True))
 _reduction("Min", "The smallest element", _choosing(np.minimum, lowest=False))
 _reduction("All", "Whether all hold", _choosing(np.logical_and, False), dtypes=booleans, differentiable=False)
@@ -148,4 +203,22 @@ define(
     attrs={"axis": attrs.AXIS.optional(0), "exclusive": attrs.FLAG, "reverse": attrs.FLAG},
     dtypes=countable,
     cost=per_element(3),
+)
+
+define(
+    "_Exponents",
+    "For each element, a power of 2 to take out of it, so that products along the last axis stay in range.",
+    "x",
+    lambda x: x.with_dtype(INT64),
+    with_attrs(_exponents),
+    cost=lambda site: 15_000 + per_element(15)(site),
+    differentiable=False,
+)
+elementwise(
+    "_Ldexp",
+    "x * 2^exponents, exactly.",
+    {"x": Role.OPERAND, "exponents": Role.INDEX},
+    _ldexp,
+    infer=lambda x, exponents: x.with_shape(broadcast(x.shape, exponents.shape)),
+    nanoseconds=6,
 )

@@ -45,6 +45,21 @@ def _tanh_slope(x: Array, out: Array | None = None) -> Any:
     return np.square(np.reciprocal(np.cosh(x)), out=out)
 
 
+def _digamma(site: Site) -> Kernel:
+    from scipy import special
+
+    def kernel(x: Array, out: Array | None = None) -> Any:
+        result, negative = special.digamma(x), x < 0
+        if not negative.any():
+            return result
+        # SciPy's own reflection loses digits just above each pole.
+        offset = x - np.round(x)
+        reflected = special.digamma(1 - x) - np.pi / np.tan(np.pi * offset)
+        return np.where(negative & (offset != 0), reflected, result)
+
+    return widened(kernel, site.inputs[0].dtype, FLOAT64)
+
+
 def _polygamma(site: Site) -> Kernel:
     from scipy import special
 
@@ -53,9 +68,10 @@ def _polygamma(site: Site) -> Kernel:
 
     def kernel(x: Array, out: Array | None = None) -> Any:
         # SciPy's zeta takes a step for each unit below zero, so negative arguments are reflected.
-        near = x - np.round(x)
-        poles = special.zeta(order + 1, 1 + near) + (-1) ** (order + 1) * special.zeta(order + 1, 1 - near)
-        reflected = poles + near ** -(order + 1.0) + (-1) ** order * special.zeta(order + 1, 1 + np.abs(x))
+        offset = x - np.round(x)
+        near, far = special.zeta(order + 1, np.abs(offset)), special.zeta(order + 1, 1 - np.abs(offset))
+        poles = near + far if order % 2 else np.sign(offset) * (near - far)
+        reflected = poles + (-1) ** order * special.zeta(order + 1, 1 + np.abs(x))
         return scale * np.where(x < 0, reflected, special.zeta(order + 1, np.abs(x)))
 
     return widened(kernel, site.inputs[0].dtype, FLOAT64)
@@ -123,7 +139,7 @@ _float_op("Softplus", "log(1 + exp(x)), without overflow.", make=_not_in_float16
 _float_op("Erf", "The error function.", make=_special("erf"), nanoseconds=15)
 _float_op("Erfc", "1 - erf(x), accurate for large x.", make=_special("erfc"), nanoseconds=15)
 _float_op("Lgamma", "log |gamma(x)|.", make=_special("gammaln"), nanoseconds=25)
-_float_op("Digamma", "The derivative of Lgamma.", make=_special("digamma"), nanoseconds=25)
+_float_op("Digamma", "The derivative of Lgamma.", make=_digamma, nanoseconds=25)
 _float_op("Elu", "x above 0, exp(x) - 1 elsewhere.", _elu)
 _float_op("LeakyRelu", "x above 0, alpha * x elsewhere.", _leaky_relu, attrs={"alpha": attrs.NUMBER.optional(0.2)})
 _test_op("IsNan", "Whether x is NaN.", kernel=np.isnan)

@@ -124,6 +124,7 @@ def _apart(sweep: Sweep, windows: Array, axis: int) -> list[tuple[slice, slice]]
 
 
 def blocks(count: int, channels: int, rows: Sweep, columns: Sweep) -> Iterator[Block]:
+    """Blocks that cover the result for `count` images, each of one window at least."""
     per_window = max(rows.window, rows.stride) * max(columns.window, columns.stride) * channels
     room = _BLOCK_ELEMENTS // max(per_window, 1)
     cuts: list[list[slice]] = []

@@ -1,11 +1,12 @@
 """Compares a function's derivatives with central differences in float64.
 
-No one step suits every function, so each element is tried at three scales. At each, two differences give an
-extrapolated estimate and a bound on its error, and the estimate with the smallest bound is the one compared.
+No one step suits every function, so each element is tried on a ladder of them. On each rung, two differences
+give an extrapolated estimate and a bound on its error. A derivative must match the best rung, or another
+that has converged.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,11 +23,16 @@ from tapewire.wire.replies import Checked, WorstElement
 
 MAX_DERIVATIVES = 250_000
 _OFFSETS = [1.0, -1.0, 0.5, -0.5]
-_SCALES = 3
+# Steps, as parts of max(|x|, 1); then as parts of |x|, for an x too small for those.
+_STEPS = [10.0**-power for power in (3, 4.5, 6, 7.5, 9, 10.5, 12)]
+_RELATIVE_STEPS = [10.0**-3.5, 1e-5]
+_RUNGS = len(_STEPS) + len(_RELATIVE_STEPS)
+# Relative errors within which a rung has found the slope roughly, and precisely.
+_ROUGH, _PRECISE = 1e-3, 1e-7
 
 
 class Check(Traceable):
-    """Gives the value, then for each name its Jacobian, the steps taken, and the values there."""
+    """Gives the value, then for each name its Jacobian, its point, the points moved to, and the values there."""
 
     def __init__(self, function: Definition, wrt: Sequence[str]) -> None:
         super().__init__(function.name, function.captures)
@@ -52,11 +58,10 @@ class Check(Traceable):
     def _probe(self, trace: Trace, given: list[Handle], position: int) -> list[Handle]:
         x = Term(trace.dispatcher, given[position]).reshape(-1, 1, 1)
         size = abs(x)
-        coarse = op("Maximum", size, 1) * 1e-4
-        fine = op("SelectV2", size > 0, op("Minimum", size, 1) * 1e-5, 1e-9)
-        steps = op("ConcatV2", coarse, coarse * 1e-2, fine, axis=1)
+        scales = (op("Maximum", size, 1), _STEPS), (op("SelectV2", size > 0, size, 1e-12), _RELATIVE_STEPS)
+        steps = op("ConcatV2", *(scale * [[part] for part in parts] for scale, parts in scales), axis=1)
         moved = (x + steps * _OFFSETS).reshape(-1)
-        rows = x._op("Range", (), {"limit": moved.size, "dtype": "int64"}) // (_SCALES * len(_OFFSETS))
+        rows = x._op("Range", (), {"limit": moved.size, "dtype": "int64"}) // (_RUNGS * len(_OFFSETS))
 
         count = len(given) - len(self.captures)
         inner = Trace(
@@ -79,46 +84,89 @@ class Check(Traceable):
             2,
             moved.size,
         )
-        return [moved.handle, values]
+        return [x.handle, moved.handle, values]
 
 
-def _estimate(moved: Array, values: Array, outputs: int) -> tuple[Array, Array]:
-    """The derivatives and their error bounds, as [outputs, inputs]."""
+class _Rungs(NamedTuple):
+    """Each is [rung, output, input]."""
+
+    estimate: Array
+    # All the doubt about an estimate, and the part of it that comes from rounding the values.
+    bound: Array
+    rounding: Array
+    # How far the slopes on either side differ, beyond what curvature explains.
+    kink: Array
+
+    def trusted(self) -> Array:
+        doubt = self.bound + self.kink
+        doubt[np.isnan(doubt)] = np.inf
+        # A step too small to change the value gives a confident 0, so a rung that finds a slope goes first.
+        found = doubt < _ROUGH * np.abs(self.estimate)
+        best = np.where(found | ~found.any(0), doubt, np.inf).argmin(0)
+        precise: Array = doubt < _PRECISE * np.abs(self.estimate)
+        np.put_along_axis(precise, best[None], True, 0)
+        return precise
+
+
+def _climb(point: Array, value: Array, moved: Array, values: Array) -> _Rungs:
     epsilon = np.finfo(values.dtype if values.dtype.kind == "f" else np.float64).eps
-    x = moved.reshape(-1, _SCALES, len(_OFFSETS), 1)
-    f = values.astype(np.float64).reshape(*x.shape[:3], outputs)
-    wide, narrow = ((f[:, :, i] - f[:, :, i + 1]) / (x[:, :, i] - x[:, :, i + 1]) for i in (0, 2))
-    bound = np.abs(wide - narrow) + 8 * epsilon * np.abs(f).max(2) / (x[:, :, 2] - x[:, :, 3])
-    bound[~np.isfinite(bound)] = np.inf
-    best = bound.argmin(1)[:, None]
-    return np.take_along_axis(narrow + (narrow - wide) / 3, best, 1)[:, 0].T, bound.min(1).T
+    x = moved.reshape(point.size, _RUNGS, len(_OFFSETS), 1).transpose(2, 1, 3, 0) - point.reshape(-1)
+    f = values.reshape(point.size, _RUNGS, len(_OFFSETS), value.size).transpose(2, 1, 3, 0).astype(np.float64, "C")
+    step = x[2] - x[3]
+    rounding = 8 * epsilon * np.abs(f).max(0) / step
+    f -= value.reshape(-1, 1)
+    wide, narrow = (f[0] - f[1]) / (x[0] - x[1]), (f[2] - f[3]) / step
+    f /= x
+    kink = np.abs(2 * (f[2] - f[3]) - (f[0] - f[1]))
+    # Noise from cancellation inside the function can hide on one rung by chance, but shows on the finer ones.
+    noise = np.abs(wide - narrow) * step
+    finest_first = np.argsort(step, 0)
+    so_far = np.fmax.accumulate(np.take_along_axis(np.where(np.isinf(noise), np.nan, noise), finest_first, 0), 0)
+    noise = np.maximum(noise, np.take_along_axis(so_far, np.argsort(finest_first, 0), 0))
+    return _Rungs(narrow + (narrow - wide) / 3, noise / step + rounding, rounding, kink)
+
+
+def _compare(analytic: Array, rungs: _Rungs, null: bool, rtol: float, atol: float) -> list[Array]:
+    """For each derivative, on its best trusted rung: error over tolerance, estimate, error, tolerance, kink."""
+    largest = np.abs(analytic).max(initial=0, where=np.isfinite(analytic))
+    # A rung that has not converged confirms nothing, however wide its bound.
+    doubt = np.minimum(2 * rungs.bound, 2 * rungs.rounding + atol + _ROUGH * largest)
+    # A null gradient claims exactly zero, so it gets no allowance but the estimate's own error.
+    tolerance = doubt + (0 if null else atol + rtol * np.abs(rungs.estimate))
+    error = np.abs(analytic - rungs.estimate)
+    ratio = np.where(error == 0, 0, error / tolerance)
+    ratio[np.isnan(ratio)] = np.inf
+    rung = np.where(rungs.trusted(), np.minimum(ratio, 1e300), np.inf).argmin(0)[None]
+    return [np.take_along_axis(array, rung, 0)[0] for array in (ratio, rungs.estimate, error, tolerance, rungs.kink)]
 
 
 def verdict(wrt: Sequence[str], nulls: Sequence[bool], arrays: Sequence[Array], rtol: float, atol: float) -> Checked:
-    value, worst, worst_ratio, worst_null = arrays[0], None, -1.0, False
+    value, worst, worst_ratio, worst_null, at_kink, skipped = arrays[0], None, -1.0, False, False, 0
     for n, (name, null) in enumerate(zip(wrt, nulls, strict=True)):
-        jacobian, moved, values = arrays[1 + 3 * n : 4 + 3 * n]
+        jacobian, point, moved, values = arrays[1 + 4 * n : 5 + 4 * n]
         if jacobian.size == 0:
             continue
+        analytic = np.reshape(jacobian, (value.size, point.size))
         with np.errstate(all="ignore"):
-            numeric, bound = _estimate(moved, values, value.size)
-            analytic = np.reshape(jacobian, numeric.shape)
-            error = np.abs(analytic - numeric)
-            # A null gradient claims exactly zero, so it gets no allowance but the estimate's own error.
-            tolerance = 2 * bound + (0 if null else atol + rtol * np.abs(numeric))
-            ratio = np.where(error == 0, 0, error / tolerance)
-        ratio[np.isnan(ratio) | np.isinf(bound)] = np.inf
+            ratio, *figures, kink = _compare(analytic, _climb(point, value, moved, values), null, rtol, atol)
+        # No step moves an infinity, such as a masked logit.
+        infinite = np.isinf(value).reshape(-1, 1) | np.isinf(point).reshape(-1)
+        ratio[infinite], skipped = -1, skipped + int(infinite.sum())
         at = np.unravel_index(ratio.argmax(), ratio.shape)
         if ratio[at] > worst_ratio:
-            worst_ratio, worst_null = ratio[at], null
+            worst_ratio, worst_null, at_kink = ratio[at], null, kink[at] >= figures[1][at] > 0
             index = list(map(int, np.unravel_index(ratio.argmax(), jacobian.shape))) if jacobian.ndim else []
-            figures = (np.asarray(array[at]) for array in (analytic, numeric, error, tolerance))
-            worst = WorstElement(name, index[value.ndim :], index[: value.ndim], *figures)
+            found = (np.asarray(array[at]) for array in (analytic, *figures))
+            worst = WorstElement(name, index[value.ndim :], index[: value.ndim], *found)
+    notes = f" {skipped} at an infinite input or value could not be compared." if skipped else ""
     if worst is None:
-        return Checked(True, "there are no derivatives to compare.", None)
-    found = "null" if worst_null else f"{worst.analytic:.10g}"
+        return Checked(not skipped, f"there are no derivatives to compare.{notes}", None)
+    agree = bool(worst_ratio <= 1)
+    if at_kink and not agree:
+        notes += " The function is not smooth there; check a point nearby."
+    claimed = "null" if worst_null else f"{worst.analytic:.10g}"
     detail = (
-        f"the derivatives {'agree' if worst_ratio <= 1 else 'disagree'}; the worst, for {worst.input}{worst.index}, "
-        f"is {found} against a central difference of {worst.numeric:.10g}."
+        f"the derivatives {'agree' if agree else 'disagree'}; the worst, for {worst.input}{worst.index}, "
+        f"is {claimed} against a central difference of {worst.numeric:.10g}.{notes}"
     )
-    return Checked(bool(worst_ratio <= 1), detail, worst)
+    return Checked(agree, detail, worst)

@@ -46,21 +46,34 @@ def _by_rows(function: Callable[[Term], Any], x: Term, site: Site) -> Any:
 
 
 def _product_of_others(x: Term) -> Any:
-    """Along the last axis, by halves and with no division, so that zeros are right to any order."""
-    count = x.shape[-1]
+    """Along the last axis, by neighbouring pairs and with no division, so that zeros are right to any order."""
+    *batch, count = x.shape
     if count <= 1:
         return x.full(x.handle.spec, 1)
     if count % 2:
-        x = op("ConcatV2", x, x.full(x.handle.spec.with_shape((*x.shape[:-1], 1)), 1), axis=-1)
-    left, right = op("Split", x, axis=-1, num_split=2)
+        x = op("ConcatV2", x, x.full(x.handle.spec.with_shape((*batch, 1)), 1), axis=-1)
+    if count == 2:
+        return op("ReverseV2", x, axis=-1)
+    left, right = op("Unpack", x.reshape(*batch, x.shape[-1] // 2, 2), axis=-1)
     rest = _product_of_others(left * right)
-    return op("ConcatV2", rest * right, rest * left, axis=-1)[..., :count]
+    return op("Pack", rest * right, rest * left, axis=-1).reshape(x.shape)[..., :count]
+
+
+def _product_slopes(x: Term) -> Any:
+    """With the elements' scales taken out, as a part of the product can overflow where no slope does."""
+    if x.shape[-1] <= 3:
+        return _product_of_others(x)
+    exponents = op("_Exponents", x)
+    slopes = _product_of_others(op("_Ldexp", x, -exponents))
+    return op("_Ldexp", slopes, op("Sum", exponents, axis=-1, keep_dims=True) - exponents)
 
 
 define("Sum", _spread)
 define("Mean", _mean)
 define("Max", _extreme)
 define("Min", _extreme)
-define("Prod", lambda g, x, site: times(_aligned(g, site), _by_rows(_product_of_others, x, site)))
+define("Prod", lambda g, x, site: times(_aligned(g, site), _by_rows(_product_slopes, x, site)))
 define("LogSumExp", lambda g, x, site: times(_aligned(g, site), _by_rows(lambda r: op("Softmax", r), x, site)))
 define("Cumsum", lambda g, site: op("Cumsum", g, **{**site.attrs, "reverse": not site.attrs["reverse"]}))
+
+define("_Ldexp", lambda g, y: op("_Ldexp", g, y), None)
