@@ -40,6 +40,9 @@ class Routine(Protocol):
     # Whether `call` may be used: no large tensor, and nothing that needs to yield.
     simple: bool
 
+    def fused_ops(self) -> list[list[str]]:
+        """The ops of each native loop."""
+
     def call(self, inputs: Sequence[Array]) -> list[Array]: ...
 
     def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:

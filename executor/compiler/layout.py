@@ -1,10 +1,11 @@
 """Decides ahead of time where each large value of a graph lives: in an output, or in one shared arena."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tapewire.executor.graph import Graph, Step
 from tapewire.executor.kernels import Routine, aliases_input
-from tapewire.executor.ops.record import View
+from tapewire.executor.ops.record import Site, View
 
 _ALIGNMENT = 64
 Pairs = tuple[tuple[int, int], ...]
@@ -27,7 +28,8 @@ class Storage:
 
 
 class Layout:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, routine_of: Callable[[Site], Routine]) -> None:
+        self._routine_of = routine_of
         self._graph = graph
         # By slot, for large values that are written rather than viewed.
         self.written: dict[int, Storage] = {}
@@ -76,7 +78,7 @@ class Layout:
         site = step.site
         routine = None
         if site.op.routine:
-            routine = self.routines[index] = site.op.routine(site)
+            routine = self.routines[index] = self._routine_of(site)
             if routine.scratch:
                 self.scratch[index] = Storage(routine.scratch, index, index)
         sources = [self._storage.get(slot) for slot in step.inputs]

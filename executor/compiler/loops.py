@@ -3,11 +3,13 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from tapewire.executor.buffers import aligned_bytes
-from tapewire.executor.compiler.plan import Plan
+from tapewire.executor.graph import Graph
+from tapewire.executor.graph_ops import IF, SCAN
 from tapewire.executor.kernels import Budget, Outs, Routine, Work, finish, view_of
 from tapewire.executor.ops.arrays import filled
 from tapewire.executor.ops.record import INLINE_COST, Site
@@ -17,14 +19,35 @@ from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError
 _TURN_S = 0.002
 
 
+class Body(Routine, Protocol):
+    """A plan, plain or native."""
+
+    graph: Graph
+
+    @property
+    def loop_overwrites(self) -> tuple[tuple[int, int], ...]:
+        """Like `overwrites`, for a caller that does not need its inputs back after a failure."""
+
+
+def composite(site: Site, body_for: Callable[[Graph], Body]) -> Routine:
+    """For an If, a Scan or a While."""
+    if site.op is IF:
+        return Branch(site, body_for(site.attrs["then"]), body_for(site.attrs["otherwise"]))
+    return (Scan if site.op is SCAN else While)(site, body_for(site.attrs["body"]))
+
+
 class _Composite:
     overwrites: tuple[tuple[int, int], ...] = ()
     simple = False
     cost = math.inf
     scratch = 0
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, *parts: Routine) -> None:
         self._site = site
+        self._parts = parts
+
+    def fused_ops(self) -> list[list[str]]:
+        return [loop for part in self._parts for loop in part.fused_ops()]
 
     def call(self, inputs: Sequence[Array]) -> list[Array]:
         return finish(self.run(inputs, [None] * len(self._site.outputs), None, Budget(1, 0)))
@@ -35,7 +58,7 @@ class _Composite:
 
 class Branch(_Composite):
     def __init__(self, site: Site, then: Routine, otherwise: Routine) -> None:
-        super().__init__(site)
+        super().__init__(site, then, otherwise)
         self._branches = (otherwise, then)
         self.cost = max(then.cost, otherwise.cost)
         self.scratch = max(then.scratch, otherwise.scratch)
@@ -51,8 +74,8 @@ class Branch(_Composite):
 class _Loop(_Composite):
     """A large carry alternates between its output and a spare, or stays put if the body can overwrite it."""
 
-    def __init__(self, site: Site, body: Plan, carries: int) -> None:
-        super().__init__(site)
+    def __init__(self, site: Site, body: Body, carries: int) -> None:
+        super().__init__(site, body)
         self._body = body
         self._carries = carries
         self._spares: dict[int, int] = {}
@@ -76,7 +99,7 @@ class _Loop(_Composite):
 
 
 class Scan(_Loop):
-    def __init__(self, site: Site, body: Plan) -> None:
+    def __init__(self, site: Site, body: Body) -> None:
         super().__init__(site, body, site.attrs["carries"])
         self.cost = (body.cost + 1000) * site.attrs["length"]
         large = any(spec.large for spec in site.inputs + site.outputs)
@@ -108,7 +131,7 @@ class Scan(_Loop):
 
 
 class While(_Loop):
-    def __init__(self, site: Site, body: Plan) -> None:
+    def __init__(self, site: Site, body: Body) -> None:
         super().__init__(site, body, len(site.outputs) - 1)
 
     def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:

@@ -1,23 +1,24 @@
 """The plain plan: a simplified graph run kernel by kernel, with no checks, counts or queue between them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tapewire.executor.compiler.layout import Layout, Storage
 from tapewire.executor.graph import Graph
-from tapewire.executor.kernels import Budget, Outs, Work, compute, failure, view_of
+from tapewire.executor.kernels import Budget, Outs, Routine, Work, compute, failure, view_of
+from tapewire.executor.ops.record import Site
 from tapewire.wire.dtypes import Array
 
 
 class Plan:
     """A `Routine` for a graph that is already simplified."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, routine_of: Callable[[Site], Routine]) -> None:
         self.graph = graph
-        self._layout = Layout(graph)
+        self._layout = Layout(graph, routine_of)
         self.scratch = self._layout.arena_bytes
         self.overwrites = self._layout.overwrites(atomic=True)
         # Fixed now, because the layout depends on their scratch and on what they overwrite.
@@ -49,6 +50,9 @@ class Plan:
             arity = len(reads) if len(reads) < 3 and not site.op.multiple else 0
             calls.append((kernel, arity, reads, writes, site, self._spent[i]))
         return calls
+
+    def fused_ops(self) -> list[list[str]]:
+        return []
 
     def call(self, inputs: Sequence[Array]) -> list[Array]:
         values = self._start(inputs)

@@ -1,41 +1,58 @@
 """Finds, or makes, the routine that runs a graph or a graph op."""
 
-from tapewire.executor.compiler.loops import Branch, Counted, Scan, While
+from tapewire.executor.compiler.loops import Counted, composite
 from tapewire.executor.compiler.plan import Plan
 from tapewire.executor.compiler.simplify import simplified
-from tapewire.executor.graph import Graph
-from tapewire.executor.graph_ops import CALL, IF, SCAN, WHILE
+from tapewire.executor.compiler.tiers import Tiers
+from tapewire.executor.graph import Graph, Step
+from tapewire.executor.graph_ops import CALL, COUNTED
 from tapewire.executor.kernels import Routine
 from tapewire.executor.ops.record import Site
 
 
 def plan_for(graph: Graph) -> Plan:
+    """The plain plan."""
     if Plan not in graph.notes:
-        graph.notes[Plan] = Plan(simplified(graph))
+        graph.notes[Plan] = Plan(simplified(graph), plain_routine)
     plan: Plan = graph.notes[Plan]
     return plan
 
 
 def routine_for(site: Site) -> Routine:
+    """The best there is by now. Ask again for each call."""
     if site.op is CALL:
-        return plan_for(site.attrs["graph"])
-    if routine_for not in site.notes:
-        site.notes[routine_for] = _composite(site)
-    routine: Routine = site.notes[routine_for]
+        return _best(site.attrs["graph"])
+    if _best not in site.notes:
+        site.notes[_best] = _graph_of(site)
+    return _best(site.notes[_best])
+
+
+def plain_routine(site: Site) -> Routine:
+    """For a step of a plain plan, whose layout depends on it. Such a step is never a Call."""
+    if plain_routine not in site.notes:
+        if site.op is COUNTED:
+            site.notes[plain_routine] = Counted(site, lambda count: _best(site.attrs["family"](count)))
+        else:
+            site.notes[plain_routine] = composite(site, plan_for)
+    routine: Routine = site.notes[plain_routine]
     return routine
-
-
-def _composite(site: Site) -> Routine:
-    attrs = site.attrs
-    if site.op is IF:
-        return Branch(site, plan_for(attrs["then"]), plan_for(attrs["otherwise"]))
-    if site.op is SCAN:
-        return Scan(site, plan_for(attrs["body"]))
-    if site.op is WHILE:
-        return While(site, plan_for(attrs["body"]))
-    return Counted(site, lambda count: plan_for(attrs["family"](count)))
 
 
 def fused_ops(graph: Graph) -> list[list[str]]:
     """The ops of each native loop in the graph's current plan."""
-    return []
+    tiers: Tiers | None = graph.notes.get(Tiers)
+    return tiers.fused_ops() if tiers else []
+
+
+def _best(graph: Graph) -> Routine:
+    tiers: Tiers | None = graph.notes.get(Tiers)
+    if tiers is None:
+        tiers = graph.notes.setdefault(Tiers, Tiers(plan_for(graph)))
+    return tiers.current()
+
+
+def _graph_of(site: Site) -> Graph:
+    """A loop or a branch on its own, so that it can be compiled like a function."""
+    inputs = tuple(range(len(site.inputs)))
+    outputs = tuple(range(len(inputs), len(inputs) + len(site.outputs)))
+    return Graph(site.inputs + site.outputs, inputs, {}, [Step(site, inputs, outputs)], outputs)

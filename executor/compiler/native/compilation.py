@@ -1,0 +1,58 @@
+"""Compiles a plain plan, and judges whether the result is the better one."""
+
+from tapewire.executor.compiler.loops import Body, composite
+from tapewire.executor.compiler.native.host import Host, this_host
+from tapewire.executor.compiler.native.instructions import Program
+from tapewire.executor.compiler.native.jit import NoRoomError
+from tapewire.executor.compiler.native.pacing import NotCompiledError
+from tapewire.executor.compiler.native.routine import NativePlan
+from tapewire.executor.compiler.native.translation import Translator
+from tapewire.executor.compiler.plan import Plan
+from tapewire.executor.compiler.routines import plain_routine, plan_for
+from tapewire.executor.graph import Graph
+from tapewire.executor.graph_ops import COUNTED
+from tapewire.executor.kernels import Routine
+from tapewire.executor.ops.record import Site
+
+MAX_STEPS = 100_000
+_SPARE_BYTES = 1 << 20
+_SHORT_STRETCH = 8
+
+
+def compiled(plain: Plan, only_if_faster: bool = False, host: Host | None = None) -> NativePlan:
+    host, graph = host or this_host(), plain.graph
+    if graph.size > MAX_STEPS:
+        raise NotCompiledError("the graph is too long")
+    bodies: dict[Graph, Body] = {}
+
+    def body_for(inner: Graph) -> Body:
+        if inner not in bodies:
+            bodies[inner] = plan = plan_for(inner)
+            try:
+                bodies[inner] = compiled(plan, only_if_faster, host)
+            except NoRoomError:
+                raise
+            except NotCompiledError:
+                pass
+        return bodies[inner]
+
+    def routine_of(site: Site) -> Routine:
+        # The gradient of a While has a graph for each count, which is compiled when it is hot itself.
+        return plain_routine(site) if site.op is COUNTED else composite(site, body_for)
+
+    # Fusing puts work off, which can keep more operands alive. Shorter loops keep closer to the plain order.
+    program = Translator(host, routine_of).translate(graph)
+    if not _fits(program, plain):
+        program = Translator(host, routine_of, _SHORT_STRETCH).translate(graph)
+        if not _fits(program, plain):
+            raise NotCompiledError("it would need much more memory")
+    if only_if_faster and not program.wholly_native and program.cost > plain.cost:
+        raise NotCompiledError("too few of its ops have native code")
+    return NativePlan(plain, program, host)
+
+
+def _fits(program: Program, plain: Plan) -> bool:
+    """The plain plan's scratch leaves out its small values, and what NumPy allocates within a kernel."""
+    specs = [spec for step in plain.graph.steps for spec in step.site.inputs + step.site.outputs]
+    unplanned = 4 * max((spec.nbytes for spec in specs), default=0) + sum(x.nbytes for x in specs if not x.large)
+    return program.frame_bytes <= 2 * plain.scratch + unplanned + _SPARE_BYTES

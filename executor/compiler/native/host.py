@@ -1,0 +1,29 @@
+"""The CPU that code is generated for."""
+
+import functools
+from typing import NamedTuple
+
+
+class Host(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    vector_registers: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+
+@functools.cache
+def this_host() -> Host:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = llvm.get_host_cpu_features()
+    triple = llvm.get_process_triple()
+    width = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
+    registers = 16 if triple.startswith("x86") and width < 64 else 32
+    return Host(triple, llvm.get_host_cpu_name(), features.flatten(), width, registers)

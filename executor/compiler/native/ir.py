@@ -1,0 +1,192 @@
+"""Writes LLVM IR as text, which is several times quicker than building it from llvmlite's objects."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+from tapewire.executor.compiler.native.host import Host
+from tapewire.executor.compiler.native.values import Value, literal, suffix, type_name
+from tapewire.wire.dtypes import BOOL, DTYPES, INT64, DType
+
+_BYTE = DTYPES["uint8"]
+
+
+class Module:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.functions: list[Function] = []
+        self.declarations: dict[str, str] = {}
+        self._names: dict[Hashable, str] = {}
+
+    def once(self, key: Hashable, define: Callable[[str], object]) -> str:
+        """The name of the function for `key`, which is defined the first time."""
+        name = self._names.get(key)
+        if name is None:
+            name = self._names[key] = f"own.{len(self._names)}"
+            define(name)
+        return name
+
+    def text(self) -> str:
+        return "\n".join([*self.declarations.values(), *(function.text() for function in self.functions)])
+
+
+class Function:
+    """Pointers are plain names. Its parameters are `%p0`, `%p1` and so on."""
+
+    def __init__(
+        self, module: Module, name: str, returns: str, parameters: Sequence[str], attributes: str = ""
+    ) -> None:
+        self.module = module
+        self.parameters = [f"%p{i}" for i in range(len(parameters))]
+        listed = ", ".join(f"{kind} %p{i}" for i, kind in enumerate(parameters))
+        linkage = "internal " if name.startswith("own.") else ""
+        self._opening = [f"define {linkage}{returns} @{name}({listed}) nounwind {attributes} {{"]
+        self._lines: list[str] = []
+        self._count = 0
+        self.emit = self._lines.append
+        module.functions.append(self)
+
+    def text(self) -> str:
+        return "\n".join([*self._opening, *self._lines, "}"])
+
+    def fresh(self) -> str:
+        self._count += 1
+        return f"v{self._count}"
+
+    def assign(self, instruction: str) -> str:
+        self._count += 1
+        self.emit(f"%v{self._count} = {instruction}")
+        return f"%v{self._count}"
+
+    def value(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
+        return Value(self, self.assign(instruction), dtype, lanes)
+
+    def constant(self, number: float, dtype: DType = INT64) -> Value:
+        return Value(self, literal(number, dtype), dtype)
+
+    def steps(self, step: int, lanes: int, dtype: DType = INT64) -> Value:
+        """0, step, 2 * step and so on."""
+        listed = ", ".join(f"{type_name(dtype)} {lane * step}" for lane in range(lanes))
+        return Value(self, f"<{listed}>" if lanes > 1 else "0", dtype, lanes)
+
+    def call(self, returns: str, name: str, *arguments: Value | str) -> str:
+        """An argument that is not a `Value` is its type, a space and its name."""
+        if not name.startswith("own.") and name not in self.module.declarations:
+            types = (x.type if isinstance(x, Value) else x.rpartition(" ")[0] for x in arguments)
+            self.module.declarations[name] = f"declare {returns} @{name}({', '.join(types)})"
+        text = f"call {returns} @{name}({', '.join(map(str, arguments))})"
+        if returns != "void":
+            return self.assign(text)
+        self.emit(text)
+        return ""
+
+    def stack(self, kind: str, alignment: int = 8) -> str:
+        name = "%" + self.fresh()
+        self._opening.append(f"{name} = alloca {kind}, align {alignment}")
+        return name
+
+    def at(self, pointer: str, offset: Value | int, dtype: DType = _BYTE) -> str:
+        if isinstance(offset, int) and offset == 0:
+            return pointer
+        index = offset if isinstance(offset, Value) else f"i64 {offset}"
+        return self.assign(f"getelementptr i{8 * dtype.itemsize}, ptr {pointer}, {index}")
+
+    def load(self, pointer: str, dtype: DType, lanes: int = 1, mask: Value | None = None, stride: int = 1) -> Value:
+        """Lanes outside the mask touch no memory, and are zero."""
+        if dtype == BOOL:
+            return self.load(pointer, _BYTE, lanes, mask, stride).ne(0)
+        backwards = range(lanes - 1, -1, -1)
+        if lanes > 1 and stride == -1:
+            mask = mask and mask.spread(lanes).shuffled(backwards)
+            return self.load(self.at(pointer, 1 - lanes, dtype), dtype, lanes, mask).shuffled(backwards)
+        if lanes > 1 and stride != 1:
+            return self.gather(pointer, self.steps(stride, lanes), dtype, mask)
+        kind = type_name(dtype, lanes)
+        if mask is None:
+            return self.value(f"load {kind}, ptr {pointer}, align 1", dtype, lanes)
+        if lanes == 1:
+            zero = self.stack("i64")
+            self.store(zero, self.constant(0))
+            return self.load(self.assign(f"select {mask}, ptr {pointer}, ptr {zero}"), dtype)
+        name = f"llvm.masked.load.{suffix(dtype, lanes)}.p0"
+        loaded = self.call(kind, name, f"ptr {pointer}", "i32 1", mask.spread(lanes), f"{kind} zeroinitializer")
+        return Value(self, loaded, dtype, lanes)
+
+    def gather(self, pointer: str, offsets: Value, dtype: DType, mask: Value | None) -> Value:
+        if dtype == BOOL:
+            return self.gather(pointer, offsets, _BYTE, mask).ne(0)
+        lanes, kind = offsets.lanes, type_name(dtype, offsets.lanes)
+        pointers = f"<{lanes} x ptr> {self.at(pointer, offsets, dtype)}"
+        mask = (mask or self.constant(1, BOOL)).spread(lanes)
+        name = f"llvm.masked.gather.{suffix(dtype, lanes)}.v{lanes}p0"
+        return Value(self, self.call(kind, name, pointers, "i32 1", mask, f"{kind} zeroinitializer"), dtype, lanes)
+
+    def store(self, pointer: str, value: Value, mask: Value | None = None, stride: int = 1) -> None:
+        if value.dtype == BOOL:
+            value = value.converted("zext", _BYTE)
+        lanes, kind = value.lanes, suffix(value.dtype, value.lanes)
+        if lanes > 1 and stride != 1:
+            pointers = f"<{lanes} x ptr> {self.at(pointer, self.steps(stride, lanes), value.dtype)}"
+            mask = (mask or self.constant(1, BOOL)).spread(lanes)
+            self.call("void", f"llvm.masked.scatter.{kind}.v{lanes}p0", value, pointers, "i32 1", mask)
+        elif mask is None:
+            self.emit(f"store {value}, ptr {pointer}, align 1")
+        else:
+            self.call("void", f"llvm.masked.store.{kind}.p0", value, f"ptr {pointer}", "i32 1", mask)
+
+    def copy(self, target: str, source: str, nbytes: int) -> None:
+        self.call("void", "llvm.memcpy.p0.p0.i64", f"ptr {target}", f"ptr {source}", f"i64 {nbytes}", "i1 0")
+
+    def branch(self, condition: Value, then: str, otherwise: str) -> None:
+        self.emit(f"br {condition}, label %{then}, label %{otherwise}")
+
+    def enter(self, label: str) -> None:
+        """Ends the current block by falling into a new one."""
+        self.emit(f"br label %{label}\n{label}:")
+
+    def leave_if(self, condition: Value, result: Value | str) -> None:
+        then, rest = self.fresh(), self.fresh()
+        self.branch(condition, then, rest)
+        self.emit(f"{then}:\nret {result}\n{rest}:")
+
+    def either(self, condition: Value, then: Callable[[], object], otherwise: Callable[[], object] | None) -> None:
+        first, second, end = self.fresh(), self.fresh(), self.fresh()
+        self.branch(condition, first, second)
+        for label, write in ((first, then), (second, otherwise)):
+            self.emit(f"{label}:")
+            if write:
+                write()
+            self.emit(f"br label %{end}")
+        self.emit(f"{end}:")
+
+    @contextlib.contextmanager
+    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        """The body runs at least once."""
+        first = self.constant(start) if isinstance(start, int) else start
+        if isinstance(start, int) and isinstance(stop, int) and start + step >= stop:
+            yield first
+            return
+        counter = Cell(first)
+        body, end = self.fresh(), self.fresh()
+        self.enter(body)
+        current = counter.get()
+        yield current
+        following = current + step
+        counter.set(following)
+        self.branch(following < stop, body, end)
+        self.emit(f"{end}:")
+
+
+class Cell:
+    """A variable, which LLVM keeps in a register."""
+
+    def __init__(self, first: Value) -> None:
+        self._first = first
+        self._pointer = first.code.stack(first.type)
+        self.set(first)
+
+    def get(self) -> Value:
+        first = self._first
+        return first.code.value(f"load {first.type}, ptr {self._pointer}, align 8", first.dtype, first.lanes)
+
+    def set(self, value: Value) -> None:
+        value.code.emit(f"store {value.spread(self._first.lanes)}, ptr {self._pointer}, align 8")

@@ -1,0 +1,175 @@
+"""Lowering rules of the ops that move elements: views, joins, padding and lookups."""
+
+import functools
+import itertools
+import math
+
+from tapewire.executor.compiler.native.affine import Affine, along, dense, fixed
+from tapewire.executor.compiler.native.builder import Builder
+from tapewire.executor.compiler.native.lowering import rule, total
+from tapewire.executor.compiler.native.tensors import Tensor
+from tapewire.executor.ops.record import Site
+from tapewire.executor.ops.reductions import accumulator
+from tapewire.executor.ops.shapes import replaced
+from tapewire.executor.ops.views import strided_index, view_index
+from tapewire.wire.dtypes import FLOAT64, INT64, Shape
+
+# Adding into part of a tensor visits all of it, where NumPy visits that part. So it must be small, or the
+# part a fair share of it.
+_SMALL_BASE = 4096
+_SHARE = 8
+_SHORT_CUMSUM = 64
+
+
+def _ranges(shape: Shape, index: tuple[slice, ...]) -> list[range]:
+    return [range(size)[part] for size, part in itertools.zip_longest(shape, index, fillvalue=slice(None))]  # type: ignore
+
+
+@rule("Identity", "StopGradient", "_After", "Reshape", "ExpandDims", "Squeeze", moves=True)
+def _same(b: Builder, site: Site, x: Tensor, *others: Tensor) -> Tensor:
+    return x
+
+
+@rule("BroadcastTo", "Fill", moves=True)
+def _broadcast(b: Builder, site: Site, x: Tensor) -> Tensor:
+    return b.broadcast(x, site.outputs[0].shape)
+
+
+def permuted(b: Builder, x: Tensor, order: list[int]) -> Tensor:
+    index = tuple(along(order.index(axis), len(order)) for axis in range(len(order)))
+    return b.view(x, tuple(x.shape[axis] for axis in order), index)
+
+
+@rule("Transpose", moves=True)
+def _transpose(b: Builder, site: Site, x: Tensor) -> Tensor:
+    return permuted(b, x, list(site.attrs["perm"] or reversed(range(len(x.shape)))))
+
+
+def _cut(b: Builder, x: Tensor, ranges: list[range]) -> Tensor:
+    index = tuple(along(axis, len(ranges), part.step * (len(part) > 1), part[0]) for axis, part in enumerate(ranges))
+    return b.view(x, tuple(map(len, ranges)), index)
+
+
+@rule("Slice", "StridedSlice", "ReverseV2", moves=True)
+def _slice(b: Builder, site: Site, x: Tensor) -> Tensor:
+    return _cut(b, x, _ranges(x.shape, view_index(site)))
+
+
+@rule("Split", "Unpack", moves=True)
+def _split(b: Builder, site: Site, x: Tensor) -> list[Tensor]:
+    axis = site.attrs["axis"]
+    length = x.shape[axis] // len(site.outputs)
+    cuts = (slice(start, start + length) for start in range(0, x.shape[axis], length))
+    return [_cut(b, x, _ranges(x.shape, (*[slice(None)] * axis, cut))) for cut in cuts]
+
+
+@rule("ConcatV2", "Pack", moves=True)
+def _join(b: Builder, site: Site, *inputs: Tensor) -> Tensor:
+    axis, shape = site.attrs["axis"], site.outputs[0].shape
+    if site.op.name == "Pack":
+        inputs = tuple(b.reshape(x, replaced(shape, axis, 1)) for x in inputs)
+    layout = dense(shape)
+    starts = itertools.accumulate((x.shape[axis] for x in inputs), initial=0)
+    return b.assemble(shape, [(x, layout.moved(i * layout.steps[axis])) for x, i in zip(inputs, starts, strict=False)])
+
+
+@rule("Tile", moves=True)
+def _tile(b: Builder, site: Site, x: Tensor) -> Tensor:
+    shape = tuple(itertools.chain(*zip(site.attrs["multiples"], x.shape, strict=True)))
+    return b.view(x, shape, tuple(along(2 * axis + 1, len(shape)) for axis in range(len(x.shape))))
+
+
+def _embedded(b: Builder, x: Tensor, shape: Shape, ranges: list[range]) -> tuple[Tensor | None, Tensor]:
+    """Where in `shape` the ranges of step 1 or -1 lie (None for everywhere), and x laid out there."""
+    signs = [-1 if part.step < 0 else 1 for part in ranges]
+    index = tuple(along(axis, len(shape), signs[axis], -signs[axis] * part[0]) for axis, part in enumerate(ranges))
+    bounds = [b.inside(shape, i, n) for i, n, whole in zip(index, x.shape, shape, strict=True) if n != whole]
+    inside = functools.reduce(functools.partial(b.map, "LogicalAnd"), bounds) if bounds else None
+    return inside, b.shifted(x, shape, index)
+
+
+@rule("Pad")
+def _pad(b: Builder, site: Site, x: Tensor) -> Tensor:
+    ranges = [range(before, before + size) for (before, _), size in zip(site.attrs["paddings"], x.shape, strict=True)]
+    inside, placed = _embedded(b, x, site.outputs[0].shape, ranges)
+    return placed if inside is None else b.map("SelectV2", inside, placed, 0)
+
+
+def _worth_a_pass(base: Tensor, addend: Tensor) -> bool:
+    return base.size <= max(_SMALL_BASE, _SHARE * addend.size)
+
+
+@rule("_SliceAdd")
+def _slice_add(b: Builder, site: Site, base: Tensor, addend: Tensor) -> Tensor | None:
+    ranges = _ranges(base.shape, strided_index(site.inputs[0], **site.attrs))
+    if not _worth_a_pass(base, addend):
+        return None
+    addend = b.broadcast(addend, tuple(map(len, ranges)))
+    if any(abs(part.step) > 1 and len(part) > 1 for part in ranges):
+        index = [along(axis, len(ranges), part.step, part[0]) for axis, part in enumerate(ranges)]
+        return b.map("AddV2", base, b.combine("AddV2", addend, base.shape, dense(base.shape).of(index, len(ranges))))
+    inside, placed = _embedded(b, addend, base.shape, ranges)
+    added = b.map("AddV2", base, placed)
+    return added if inside is None else b.map("SelectV2", inside, added, base)
+
+
+def checked_indices(b: Builder, x: Tensor, size: int, lowest: float = 0) -> Tensor:
+    """x as int64; the program fails unless it is whole and from `lowest` up to `size`. Then it gives 0."""
+    x = b.cast(x, FLOAT64 if x.dtype.kind == "f" else INT64)
+    valid = b.map("LogicalAnd", b.map("GreaterEqual", x, lowest), b.map("Less", x, size))
+    if x.dtype == FLOAT64:
+        valid = b.map("LogicalAnd", valid, b.map("Equal", b.map("Floor", x), x))
+    b.refuse(b.map("LogicalNot", valid))
+    return b.cast(b.map("SelectV2", valid, x, 0), INT64)
+
+
+@rule("GatherV2")
+def _gather(b: Builder, site: Site, params: Tensor, indices: Tensor) -> Tensor:
+    axis = site.attrs["axis"]
+    return b.lookup(params, axis, checked_indices(b, indices, params.shape[axis]))
+
+
+@rule("OneHot")
+def _one_hot(b: Builder, site: Site, indices: Tensor) -> Tensor:
+    depth = site.attrs["depth"]
+    chosen = b.reshape(checked_indices(b, indices, depth, -1), (*indices.shape, 1))
+    return b.cast(b.map("Equal", chosen, b.position((depth,), 0)), site.outputs[0].dtype)
+
+
+def _scattered(b: Builder, rows: Tensor, shape: Shape, axis: int, indices: Tensor) -> Tensor:
+    steps = dense(shape).steps
+    target = Affine(0, (*steps[:axis], *[0] * len(indices.shape), *steps[axis + 1 :]))
+    wide = b.cast(rows, accumulator(rows.dtype, indices.size))
+    indices = b.reshape(indices, (*indices.shape, *[1] * (len(shape) - axis - 1)))
+    return b.cast(b.combine("AddV2", wide, shape, target, indices, steps[axis]), rows.dtype)
+
+
+@rule("_ScatterAdd")
+def _scatter_add(b: Builder, site: Site, base: Tensor, indices: Tensor, addend: Tensor) -> Tensor | None:
+    if not _worth_a_pass(base, addend):
+        return None
+    axis = site.attrs["axis"]
+    rows = b.reshape(addend, replaced(base.shape, axis, *indices.shape))
+    return b.map("AddV2", base, _scattered(b, rows, base.shape, axis, checked_indices(b, indices, base.shape[axis])))
+
+
+@rule("UnsortedSegmentSum")
+def _segment_sum(b: Builder, site: Site, data: Tensor, ids: Tensor) -> Tensor:
+    shape = site.outputs[0].shape
+    ids = checked_indices(b, ids, shape[0], math.nextafter(-(2.0**63), 0) if ids.dtype.kind == "f" else -(2**63))
+    kept = b.reshape(b.map("GreaterEqual", ids, 0), (*ids.shape, *[1] * (len(shape) - 1)))
+    return _scattered(b, b.map("SelectV2", kept, data, 0), shape, 0, b.map("Maximum", ids, 0))
+
+
+@rule("Cumsum")
+def _cumsum(b: Builder, site: Site, x: Tensor) -> Tensor | None:
+    """As a sum of each element's predecessors, which only suits a short axis."""
+    axis, rank = site.attrs["axis"], len(x.shape) + 1
+    length = x.shape[axis]
+    if length > _SHORT_CUMSUM or x.size > _SMALL_BASE:
+        return None
+    shape = replaced(x.shape, axis, length, length)
+    sign = -1 if site.attrs["reverse"] else 1
+    distance = Affine(-site.attrs["exclusive"], replaced(fixed(0, rank - 1).steps, axis, -sign, sign))
+    terms = b.broadcast(b.reshape(x, replaced(x.shape, axis, length, 1)), shape)
+    return total(b, b.map("SelectV2", b.inside(shape, distance, length), terms, 0), [axis])

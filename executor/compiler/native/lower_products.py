@@ -1,0 +1,41 @@
+"""Lowering rules of the matrix products."""
+
+import math
+
+from tapewire.executor.compiler.native.builder import Builder
+from tapewire.executor.compiler.native.lower_moves import permuted
+from tapewire.executor.compiler.native.lowering import rule, total
+from tapewire.executor.compiler.native.products import Product
+from tapewire.executor.compiler.native.tensors import Tensor
+from tapewire.executor.ops.record import Site
+
+# In multiplications. BLAS wins beyond these, and sooner where it has kernels tuned for narrower vectors.
+_TINY = 256
+_MOST_WITH_WIDE_VECTORS = 1 << 30
+_MOST = 1 << 21
+
+
+@rule("MatMul", "BatchMatMulV2")
+def _product(b: Builder, site: Site, left: Tensor, right: Tensor) -> Tensor | None:
+    result, flips = site.outputs[0], list(site.attrs.values())
+    *batch, rows, columns = result.shape
+    depth = left.shape[-2 if flips[0] else -1]
+    as_sum = 1 in (rows, depth, columns) or rows * depth * columns <= _TINY
+    most = _MOST_WITH_WIDE_VECTORS if b.host.vector_bytes >= 64 else _MOST
+    if not as_sum and (not result.is_float or math.prod(result.shape) * depth > most):
+        return None
+    if not as_sum:
+        left, right = b.in_memory(left), b.in_memory(right)
+    left, right = (_flipped(b, x) if flip else x for x, flip in zip((left, right), flips, strict=True))
+    if as_sum:  # which fuses with what is around it
+        left, right = b.reshape(left, (*left.shape, 1)), b.reshape(right, (*right.shape[:-2], 1, depth, columns))
+        terms = b.map("Mul", left, right)
+        return b.map("AddV2", terms, 0) if depth == 1 else total(b, terms, [len(terms.shape) - 2])
+    left, right = b.broadcast(left, (*batch, rows, depth)), b.broadcast(right, (*batch, depth, columns))
+    product = Product(result.dtype, tuple(batch), rows, depth, columns, left.detail.steps, right.detail.steps, b.host)
+    return b.task(product, [left, right], [result])[0]
+
+
+def _flipped(b: Builder, x: Tensor) -> Tensor:
+    rank = len(x.shape)
+    return permuted(b, x, [*range(rank - 2), rank - 1, rank - 2])

@@ -1,0 +1,207 @@
+"""Says each op in terms of lazy tensors. An op with no rule here, or whose rule declines, keeps its kernel."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tapewire.executor.compiler.native.builder import Builder
+from tapewire.executor.compiler.native.formulas import FORMULAS, LANE_BY_LANE
+from tapewire.executor.compiler.native.tensors import Kind, Tensor
+from tapewire.executor.ops.record import Site
+from tapewire.executor.ops.reductions import accumulator, reduced_axes, reduced_count
+from tapewire.wire.dtypes import FLOAT16, FLOAT64
+
+# Called as `rule(builder, site, *inputs)`. It declines by returning None, before it has built anything.
+Rule: TypeAlias = Callable[..., Tensor | Sequence[Tensor] | None]
+RULES: dict[str, Rule] = {}
+# The ops that only move elements, and so can take float16.
+MOVES: set[str] = set()
+
+# Beyond this, NumPy's vector loops beat a call of the C library for each element.
+_FEW_ELEMENTS = 256
+
+
+def rule(*names: str, moves: bool = False) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        MOVES.update(names if moves else ())
+        return function
+
+    return register
+
+
+def lower(b: Builder, site: Site, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    name, specs = site.op.name, site.inputs + site.outputs
+    if name not in RULES or any(x.size == 0 or (x.dtype == FLOAT16 and name not in MOVES) for x in specs):
+        return None
+    found = RULES[name](b, site, *inputs)
+    if found is None:
+        return None
+    results = [found] if isinstance(found, Tensor) else found
+    return [b.reshape(x, spec.shape) for x, spec in zip(results, site.outputs, strict=True)]
+
+
+def number_in(x: Tensor) -> Any:
+    return np.frombuffer(x.detail, x.dtype)[0] if x.kind is Kind.NUMBER else None
+
+
+def total(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A sum that keeps its axes and does not drift."""
+    terms = int(np.prod([x.shape[axis] for axis in axes]))
+    return b.cast(b.reduce("AddV2", b.cast(x, accumulator(x.dtype, terms)), axes), x.dtype)
+
+
+@rule(*FORMULAS)
+def _formula(b: Builder, site: Site, *inputs: Tensor) -> Tensor | None:
+    if FORMULAS[site.op.name].weight >= LANE_BY_LANE and site.outputs[0].size > _FEW_ELEMENTS:
+        return None
+    if site.may_fail:  # of these, only a division of integers
+        b.refuse(b.map("Equal", inputs[1], 0))
+    return b.map(site.op.name, *inputs)
+
+
+@rule("Cast")
+def _cast(b: Builder, site: Site, x: Tensor) -> Tensor:
+    return b.cast(x, site.outputs[0].dtype)
+
+
+@rule("BiasAdd")
+def _bias_add(b: Builder, site: Site, value: Tensor, bias: Tensor) -> Tensor:
+    return b.map("AddV2", value, bias)
+
+
+@rule("LeakyRelu")
+def _leaky_relu(b: Builder, site: Site, x: Tensor) -> Tensor:
+    return b.map("SelectV2", b.map("Greater", x, 0), x, b.map("Mul", x, site.attrs["alpha"]))
+
+
+@rule("Pow")
+def _pow(b: Builder, site: Site, x: Tensor, y: Tensor) -> Tensor | None:
+    if not site.outputs[0].is_float:
+        return None
+    exponent, shape = number_in(y), site.outputs[0].shape
+    if exponent == 0.5 and y.size == 1:  # as in NumPy, which differs from pow at -0 and -inf
+        return b.broadcast(b.map("Sqrt", x), shape)
+    if exponent not in (-2, -1, 1, 2, 3, 4):
+        return b.map("Pow", x, y)
+    base = b.map("Reciprocal", x) if exponent < 0 else x
+    power = base if abs(exponent) == 1 else b.map("Square", base)
+    if exponent > 2:
+        power = b.map("Mul", power, base if exponent == 3 else power)
+    return b.broadcast(power, shape)
+
+
+@rule("_PowLog")
+def _pow_log(b: Builder, site: Site, x: Tensor, y: Tensor) -> Tensor:
+    power, log = b.map("Pow", x, y), b.map("Log", x)
+    logs = log if site.attrs["order"] == 1 else b.map("Pow", log, site.attrs["order"])
+    vanishes = b.map("LogicalAnd", b.map("Equal", power, 0), b.map("GreaterEqual", x, 0))
+    return b.map("SelectV2", vanishes, 0, b.map("Mul", power, logs))
+
+
+@rule("AddN")
+def _add_n(b: Builder, site: Site, *inputs: Tensor) -> Tensor:
+    dtype = site.outputs[0].dtype
+    wide = FLOAT64 if dtype.kind == "f" and len(inputs) > 2 else dtype
+    return b.cast(functools.reduce(functools.partial(b.map, "AddV2"), (b.cast(x, wide) for x in inputs)), dtype)
+
+
+@rule("Assign")
+def _assign(b: Builder, site: Site, variable: Tensor, value: Tensor) -> Tensor:
+    return b.next_value(variable, value)
+
+
+@rule("AssignAdd", "AssignSub")
+def _assign_change(b: Builder, site: Site, variable: Tensor, value: Tensor) -> Tensor:
+    return b.next_value(variable, b.map("AddV2" if site.op.name == "AssignAdd" else "Sub", variable, value))
+
+
+@rule("ApplyGradientDescent")
+def _descend(b: Builder, site: Site, variable: Tensor, alpha: Tensor, delta: Tensor) -> Tensor:
+    return b.next_value(variable, b.map("Sub", variable, b.map("Mul", alpha, delta)))
+
+
+@rule("ApplyMomentum")
+def _momentum(b: Builder, site: Site, *inputs: Tensor) -> list[Tensor]:
+    variable, old, rate, grad, momentum = inputs
+    step = new = b.next_value(old, b.map("AddV2", b.map("Mul", old, momentum), grad))
+    if site.attrs["use_nesterov"]:
+        step = b.map("AddV2", grad, b.map("Mul", new, momentum))
+    return [b.next_value(variable, b.map("Sub", variable, b.map("Mul", rate, step))), new]
+
+
+@rule("ApplyAdam")
+def _adam(b: Builder, site: Site, *inputs: Tensor) -> list[Tensor]:
+    variable, m, v, beta1_power, beta2_power, rate, beta1, beta2, epsilon, grad = inputs
+    rate = b.map("Mul", rate, b.map("Sqrt", b.map("Sub", 1, beta2_power)))
+    rate = b.map("RealDiv", rate, b.map("Sub", 1, beta1_power))
+
+    def moved(moment: Tensor, towards: Tensor, beta: Tensor) -> Tensor:
+        change = b.map("Mul", b.map("Sub", towards, moment), b.map("Sub", 1, beta))
+        return b.next_value(moment, b.map("AddV2", moment, change))
+
+    m, v = moved(m, grad, beta1), moved(v, b.map("Square", grad), beta2)
+    step = b.map("RealDiv", b.map("Mul", m, rate), b.map("AddV2", b.map("Sqrt", v), epsilon))
+    return [b.next_value(variable, b.map("Sub", variable, step)), m, v]
+
+
+@rule("Sum")
+def _sum(b: Builder, site: Site, x: Tensor) -> Tensor:
+    return total(b, x, reduced_axes(site))
+
+
+@rule("BiasAddGrad")
+def _bias_add_grad(b: Builder, site: Site, x: Tensor) -> Tensor:
+    return total(b, x, range(len(x.shape) - 1))
+
+
+@rule("Mean")
+def _mean(b: Builder, site: Site, x: Tensor) -> Tensor:
+    wide = b.reduce("AddV2", b.cast(x, FLOAT64), reduced_axes(site))
+    return b.cast(b.map("RealDiv", wide, reduced_count(site)), x.dtype)
+
+
+@rule("Prod")
+def _prod(b: Builder, site: Site, x: Tensor) -> Tensor | None:
+    # Lanes of float64 could overflow, or meet 0 * inf, where a product taken in order does not.
+    if x.dtype.kind == "f":
+        return None if reduced_count(site) > 16 else b.cast(_product_in_order(b, site, b.cast(x, FLOAT64)), x.dtype)
+    return b.reduce("Mul", x, reduced_axes(site))
+
+
+def _product_in_order(b: Builder, site: Site, x: Tensor) -> Tensor:
+    axes = sorted(reduced_axes(site))
+    x = b.in_memory(x)
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    corners = np.ndindex(*(x.shape[axis] for axis in axes))
+    offsets = (sum(i * x.detail.steps[axis] for i, axis in zip(corner, axes, strict=True)) for corner in corners)
+    factors = (b.load(x.memory, shape, x.detail.moved(offset)) for offset in offsets)
+    return functools.reduce(functools.partial(b.map, "Mul"), factors)
+
+
+@rule("Max", "Any", "Min", "All")
+def _extreme(b: Builder, site: Site, x: Tensor) -> Tensor:
+    return b.reduce("Maximum" if site.op.name in ("Max", "Any") else "Minimum", x, reduced_axes(site))
+
+
+@rule("CheckNumerics")
+def _check_numerics(b: Builder, site: Site, x: Tensor) -> Tensor:
+    b.refuse(b.map("LogicalNot", b.map("IsFinite", x)))
+    return x
+
+
+@rule("ZerosLike", "OnesLike")
+def _filled_like(b: Builder, site: Site, x: Tensor) -> Tensor:
+    return b.number(site.op.name == "OnesLike", x.dtype, x.shape)
+
+
+@rule("Shape", "Size", "Rank")
+def _description(b: Builder, site: Site, x: Tensor) -> Tensor:
+    return b.constant(site.outputs[0], site.kernel())
+
+
+@rule("_Done")
+def _done(b: Builder, site: Site, *inputs: Tensor) -> Tensor:
+    return b.number(True, site.outputs[0].dtype)

@@ -1,0 +1,197 @@
+"""A compiled program as a `Routine`."""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tapewire.executor.buffers import aligned_bytes
+from tapewire.executor.compiler.loops import too_many_iterations
+from tapewire.executor.compiler.native import jit, runtime
+from tapewire.executor.compiler.native.driver import FAILED, PAUSED, TOO_MANY, Driver
+from tapewire.executor.compiler.native.host import Host
+from tapewire.executor.compiler.native.instructions import Control, Instruction, Interpreted, Launch, Program
+from tapewire.executor.compiler.native.ir import Module
+from tapewire.executor.compiler.native.tensors import Buffer, Tensor
+from tapewire.executor.compiler.plan import Plan
+from tapewire.executor.kernels import Budget, Outs, Work, compute, failure, finish, part_count
+from tapewire.executor.ops.record import INLINE_COST
+from tapewire.executor.ops.spec import LARGE_BYTES
+from tapewire.wire.dtypes import Array
+from tapewire.wire.errors import InternalError
+
+# A thread that comes late finds no chunks left and holds nobody up, so sharing pays early.
+_SHARE_COST = 80_000
+_ENTRY_COST = 2_000
+# LLVM takes more than twice as long for a function that is twice as long.
+_MAX_RUN = 400
+_MAX_OWN_BLOCK = 4 * LARGE_BYTES
+
+
+class NativePlan:
+    def __init__(self, plain: Plan, program: Program, host: Host) -> None:
+        self.graph = graph = plain.graph
+        self.program = program
+        self._plain = plain
+        module = Module(host)
+        driver = Driver(module, program)
+        stages = _stages(program.instructions)
+        names = {i: f"stage{i}" for i, stage in enumerate(stages) if not isinstance(stage[0], Interpreted)}
+        for i, name in names.items():
+            if isinstance(first := stages[i][0], Launch) and _is_shared(first):
+                driver.define_share(name, first)
+            else:
+                driver.define_run(name, stages[i])
+        self._code = jit.load(module.text(), list(names.values()), host)
+        self._enter = runtime.entrance()
+        addresses = {i: self._code.addresses[name] for i, name in names.items()}
+        self._stages = [(stage[0], runtime.Entry(addresses.get(i, 0))) for i, stage in enumerate(stages)]
+        self._constants = tuple(buffer.constant for buffer in driver.constants)
+        self._limits, self._base = driver.limits, driver.base
+        self._results = [(spec.shape, spec.dtype) for spec in graph.output_specs]
+
+        self._block_bytes = runtime.SLACK_BYTES + driver.base + program.frame_bytes
+        large = any(spec.large for spec in graph.input_specs + graph.output_specs)
+        self.scratch = (
+            self._block_bytes if self._block_bytes > (LARGE_BYTES if plain.scratch else _MAX_OWN_BLOCK) else 0
+        )
+        self.cost = _ENTRY_COST + program.cost
+        self.overwrites = self.loop_overwrites = program.overwrites
+        self.simple = not large and self._block_bytes <= _MAX_OWN_BLOCK and self.cost < INLINE_COST
+        alone = len(stages) == 1 and program.wholly_native and not _is_shared(stages[0][0])
+        self._only_stage = addresses[0] if alone else None
+
+    def fused_ops(self) -> list[list[str]]:
+        return _fused_ops(self.program)
+
+    def call(self, inputs: Sequence[Array]) -> list[Array]:
+        if self._only_stage is None:
+            return finish(self.run(inputs, [None] * len(self._results), aligned_bytes(self.scratch), Budget(1, 0)))
+        results = [np.empty(shape, dtype) for shape, dtype in self._results]
+        block = np.empty(self._block_bytes, np.uint8)
+        try:
+            status = self._enter((block, *inputs, *results, *self._constants), self._only_stage)
+        except ValueError:
+            inputs = _contiguous(inputs)
+            status = self._enter((block, *inputs, *results, *self._constants), self._only_stage)
+        if status:
+            return finish(self.run(inputs, results, block, Budget(1, 0)))
+        return results
+
+    def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
+        results = [np.empty(*result) if out is None else out for result, out in zip(self._results, outs, strict=True)]
+        block = arena if self.scratch and arena is not None else np.empty(self._block_bytes, np.uint8)
+        try:
+            frame = self._enter((block, *inputs, *results, *self._constants), None)
+        except ValueError:
+            inputs = _contiguous(inputs)
+            frame = self._enter((block, *inputs, *results, *self._constants), None)
+        memory = None
+        for first, entry in self._stages:
+            if isinstance(first, Interpreted):
+                if memory is None:
+                    memory = _Memory(inputs, results, block[frame - block.ctypes.data + self._base :])
+                yield from _interpret(first, memory, budget)
+            elif isinstance(first, Launch) and _is_shared(first):
+                ctypes.c_int64.from_address(frame + runtime.NEXT_CHUNK).value = 0
+                chunks = first.kernel.chunks
+                count = min(max(part_count(first.cost, budget.threads), budget.threads), chunks)
+                if count == 1:
+                    entry(frame, chunks)
+                else:
+                    most = chunks if count <= budget.threads else -(-chunks // count)
+                    # A part may outlive this generator, so it holds the code and the memory itself.
+                    yield [functools.partial(_share, entry, frame, most, self, block, inputs, results)] * count
+            else:
+                while (status := entry(frame, 0)) == PAUSED:
+                    yield None
+                if status == FAILED:
+                    yield from self._fail(inputs, budget)
+                if status:
+                    raise too_many_iterations(self._limits[status - TOO_MANY])
+        return results
+
+    def _fail(self, inputs: Sequence[Array], budget: Budget) -> Work[None]:
+        """Generated code knows only that a check failed. The plain plan meets the same values, and says why."""
+        outs = [np.empty(spec.shape, spec.dtype) if spec.large else None for spec in self.graph.output_specs]
+        yield from self._plain.run(inputs, outs, aligned_bytes(self._plain.scratch), budget)
+        raise InternalError("a check failed in native code, but not when the plan was run again without it.")
+
+
+def _share(entry: Any, frame: int, most: int, *held: object) -> None:
+    entry(frame, most)
+
+
+def _contiguous(inputs: Sequence[Array]) -> list[Array]:
+    return [np.asarray(x, order="C") for x in inputs]
+
+
+def _is_shared(instruction: Instruction) -> bool:
+    return isinstance(instruction, Launch) and instruction.kernel.chunks > 1 and instruction.cost >= _SHARE_COST
+
+
+def _stages(instructions: Sequence[Instruction]) -> list[Sequence[Instruction]]:
+    """Python starts each stage: an interpreted op, a launch that threads share, or a run of the rest."""
+    stages: list[Sequence[Instruction]] = []
+    for alone, found in itertools.groupby(instructions, lambda i: isinstance(i, Interpreted) or _is_shared(i)):
+        run, length = list(found), 1 if alone else _MAX_RUN
+        stages += [run[start : start + length] for start in range(0, len(run), length)]
+    return stages
+
+
+class _Memory:
+    """NumPy's view of a running program's buffers."""
+
+    def __init__(self, inputs: Sequence[Array], outputs: Sequence[Array], frame: Array) -> None:
+        self._inputs, self._outputs, self._frame = inputs, outputs, frame
+
+    def view(self, x: Tensor) -> Array:
+        if 0 in x.shape:
+            return np.empty(x.shape, x.dtype)
+        holder, start = self._find(x.memory)
+        width = x.dtype.itemsize
+        return np.ndarray(
+            x.shape, x.dtype, holder, start + x.detail.offset * width, [s * width for s in x.detail.steps]
+        )
+
+    def bytes_of(self, scratch: Buffer) -> Array:
+        return self._frame[scratch.offset : scratch.offset + scratch.size]
+
+    def _find(self, buffer: Buffer) -> tuple[Array, int]:
+        if buffer.input is not None:
+            return self._inputs[buffer.input], 0
+        if buffer.output is not None:
+            return self._outputs[buffer.output], 0
+        return (self._frame, buffer.offset) if buffer.constant is None else (buffer.constant, 0)
+
+
+def _interpret(step: Interpreted, memory: _Memory, budget: Budget) -> Work[None]:
+    site, inputs, targets = step.site, list(map(memory.view, step.inputs)), list(map(memory.view, step.outputs))
+    outs = [target if spec.large else None for target, spec in zip(targets, site.outputs, strict=True)]
+    try:
+        if step.routine is None:
+            results = yield from compute(site, inputs, outs, budget.threads)
+        else:
+            arena = memory.bytes_of(step.scratch) if step.scratch else None
+            results = yield from step.routine.run(inputs, outs, arena, budget)
+    except Exception as error:
+        raise failure(site, error) from None
+    for target, result, out in zip(targets, results, outs, strict=True):
+        if out is None:
+            target[...] = result
+
+
+def _fused_ops(program: Program) -> list[list[str]]:
+    loops = []
+    for instruction in program.instructions:
+        if isinstance(instruction, Launch) and instruction.ops:
+            loops.append(list(instruction.ops))
+        elif isinstance(instruction, Control):
+            inside = (name for body in instruction.bodies for loop in _fused_ops(body) for name in loop)
+            loops.append([instruction.site.op.name, *inside])
+        elif isinstance(instruction, Interpreted) and instruction.routine is not None:
+            loops += instruction.routine.fused_ops()
+    return loops

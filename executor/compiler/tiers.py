@@ -1,0 +1,127 @@
+"""A graph starts on its plain plan, and moves to native code once it has been used enough to be worth it."""
+
+import atexit
+import logging
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+
+from tapewire.executor.compiler import policy
+from tapewire.executor.compiler.loops import Body
+from tapewire.executor.compiler.native import pacing
+from tapewire.executor.compiler.plan import Plan
+from tapewire.executor.kernels import Budget, Outs, Work
+from tapewire.wire.dtypes import Array
+
+_log = logging.getLogger("tapewire")
+
+# A plan is hot once it has run for this long, where each call counts for a little more than it took.
+_HOT_S = 0.02
+_PER_CALL_S = 0.001
+_NO_ROOM_PENALTY_S = 5.0
+_IDLE_S = 5.0
+
+
+class Tiers:
+    """A `Routine` that is the plain plan with a meter. `current` is what a new call should use."""
+
+    def __init__(self, plain: Plan) -> None:
+        self.plain = plain
+        self.cost, self.scratch, self.overwrites, self.simple = (
+            plain.cost,
+            plain.scratch,
+            plain.overwrites,
+            plain.simple,
+        )
+        self._native: Body | None = None
+        self._spent_s = 0.0
+        self._offered = False
+
+    def current(self) -> "Body | Tiers":
+        if not self._offered and policy.current_mode() == "always":
+            self._offered = True
+            self.compile(only_if_faster=False)
+        return self._native or (self.plain if self._offered else self)
+
+    def fused_ops(self) -> list[list[str]]:
+        return self._native.fused_ops() if self._native else []
+
+    def call(self, inputs: Sequence[Array]) -> list[Array]:
+        start = time.perf_counter()
+        results = self.plain.call(inputs)
+        self._count(start)
+        return results
+
+    def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
+        start = time.perf_counter()
+        results = yield from self.plain.run(inputs, outs, arena, budget)
+        self._count(start)
+        return results
+
+    def _count(self, start: float) -> None:
+        self._spent_s += time.perf_counter() - start + _PER_CALL_S
+        if self._spent_s >= _HOT_S and not self._offered and policy.current_mode() == "hot":
+            self._offered = True
+            BACKGROUND.offer(self)
+
+    def compile(self, only_if_faster: bool) -> None:
+        """Whatever goes wrong, the plain plan goes on serving."""
+        from tapewire.executor.compiler.native import compilation, jit
+
+        try:
+            self._native = compilation.compiled(self.plain, only_if_faster)
+        except jit.NoRoomError:
+            self._spent_s, self._offered = -_NO_ROOM_PENALTY_S, not only_if_faster
+        except pacing.NotCompiledError as reason:
+            _log.debug("a plan of %d steps is not compiled: %s", len(self.plain.graph.steps), reason)
+        except Exception:
+            _log.exception("a plan of %d steps failed to compile", len(self.plain.graph.steps))
+
+
+class _Background:
+    """The one thread that compiles. A plan that is dropped while it waits is skipped."""
+
+    def __init__(self) -> None:
+        self._waiting: queue.Queue[weakref.ref[Tiers]] = queue.Queue()
+        self._starting = threading.Lock()
+        self._busy = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def offer(self, tiers: Tiers) -> None:
+        self._waiting.put(weakref.ref(tiers))
+        with self._starting:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="tapewire-compiler", daemon=True)
+                self._thread.start()
+                atexit.register(self._stop)
+
+    def drain(self) -> None:
+        """Blocks until every plan offered so far has been dealt with."""
+        self._waiting.join()
+
+    def _serve(self) -> None:
+        from tapewire.executor.compiler.native import jit
+
+        pacing.take_breaks()
+        while True:
+            try:
+                tiers = self._waiting.get(timeout=_IDLE_S)()
+            except queue.Empty:
+                with self._busy:
+                    jit.free_unused()
+                continue
+            with self._busy:
+                if tiers is not None:
+                    tiers.compile(only_if_faster=True)
+            del tiers
+            self._waiting.task_done()
+
+    def _stop(self) -> None:
+        """The process must not unload LLVM while the thread is inside it."""
+        pacing.stopping.set()
+        self._busy.acquire()
+
+
+BACKGROUND = _Background()

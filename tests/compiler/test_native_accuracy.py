@@ -1,0 +1,145 @@
+"""The vectorised elementary functions, against mpmath."""
+
+import itertools
+import math
+
+import mpmath as mp
+import numpy as np
+import pytest
+from plans import native, run, traced
+from scipy import special
+
+from tapewire.executor.compiler.routines import plan_for
+from tapewire.executor.ops.notation import op
+
+EXACT = {
+    "Exp": mp.exp,
+    "Expm1": mp.expm1,
+    "Log": mp.log,
+    "Log1p": mp.log1p,
+    "Tanh": mp.tanh,
+    "_TanhSlope": lambda x: mp.sech(x) ** 2,
+    "Sigmoid": lambda x: 1 / (1 + mp.exp(-x)),
+    "Softplus": lambda x: mp.log1p(mp.exp(x)),
+    "Sin": mp.sin,
+    "Cos": mp.cos,
+    "Erf": mp.erf,
+}
+# In float64 these are exact enough to judge float32, and quick enough for millions of points.
+WIDE = {
+    "_TanhSlope": lambda x: np.cosh(x) ** -2,
+    "Sigmoid": special.expit,
+    "Softplus": lambda x: np.logaddexp(x, 0),
+    "Erf": special.erf,
+}
+DTYPES = [np.float32, np.float64]
+
+
+def evaluate(name, *arrays):
+    return run(native(traced(lambda *terms: op(name, *terms), *arrays)), arrays)[0]
+
+
+def assert_within_4_ulp(found, function, *arrays):
+    info = np.finfo(found.dtype)
+    with mp.workprec(150):
+        for got, *point in zip(found.tolist(), *(x.tolist() for x in arrays), strict=True):
+            exact = function(*map(mp.mpf, point))
+            if abs(exact) > float(info.max):
+                assert abs(got) >= info.max, point
+            else:
+                ulp = mp.ldexp(1, max(mp.frexp(exact)[1] - 1, info.minexp) - info.nmant) if exact else 0
+                assert abs(got - exact) <= 4 * ulp, (point, got, exact)
+
+
+def samples(name, dtype, rng):
+    info = np.finfo(dtype)
+    largest, smallest = math.log(info.max), math.log(info.smallest_subnormal)
+    signs = rng.choice([-1, 1], 500)
+    groups = [
+        rng.uniform(-2, 2, 500),
+        rng.uniform(-25, 25, 500),
+        signs * np.exp(rng.uniform(smallest, largest if name in ("Log", "Log1p", "Sin", "Cos") else 8, 500)),
+        signs * np.exp(rng.uniform(-20, 22 if name in ("Sin", "Cos") else 0, 500)),
+        1 + signs * np.exp(rng.uniform(-16, 0, 500)),
+        -1 + np.exp(rng.uniform(-16, 0, 100)),
+        *(edge + rng.uniform(-3, 3, 100) for edge in (largest, smallest, smallest / 2, math.log(info.tiny))),
+        np.round(np.exp(rng.uniform(0, 21, 400))) * (math.pi / 2) if name in ("Sin", "Cos") else [],
+    ]
+    x = np.concatenate(groups).astype(dtype)
+    return x[x > {"Log": 0, "Log1p": -1}.get(name, -math.inf)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", EXACT)
+def test_a_function_is_within_4_ulp(name, dtype):
+    x = samples(name, dtype, np.random.default_rng(1))
+    assert_within_4_ulp(evaluate(name, x), EXACT[name], x)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_float32_is_within_4_ulp_across_all_its_bit_patterns(name):
+    x = np.arange(0, 2**32, 4099).astype(np.uint32).view(np.float32)
+    found = evaluate(name, x)
+    with np.errstate(all="ignore"):
+        exact = (WIDE.get(name) or getattr(np, name.lower()))(x.astype(np.float64))
+        rounded = exact.astype(np.float32)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(found[~finite], rounded[~finite])
+    assert (np.abs(found[finite] - exact[finite]) <= 4 * np.spacing(np.abs(rounded[finite]))).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_pow_is_within_4_ulp_out_to_overflow_and_underflow(dtype):
+    rng, info = np.random.default_rng(2), np.finfo(dtype)
+    largest, smallest = math.log(info.max), math.log(info.smallest_subnormal)
+    bases = [np.exp(rng.uniform(smallest, largest, 1000)), rng.uniform(0.5, 2, 2500), 1 + rng.uniform(1e-6, 1e-3, 500)]
+    x = np.concatenate(bases).astype(dtype)
+    y = (rng.uniform(smallest - 2, largest + 2, x.size) / np.log(x)).astype(dtype)
+    assert_within_4_ulp(evaluate("Pow", x, y), mp.power, x, y)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("exponent", [-2, -1, 0.5, 3, 4, 5])
+def test_pow_with_a_fixed_exponent_is_within_4_ulp(exponent, dtype):
+    x = np.exp(np.random.default_rng(3).uniform(-20, 20, 1000)).astype(dtype)
+    (found,) = run(native(traced(lambda x: x**exponent, x)), [x])
+    assert_within_4_ulp(found, lambda x: x**exponent, x)
+
+
+def edges(dtype):
+    info = np.finfo(dtype)
+    sizes = [0, info.smallest_subnormal, info.tiny, 0.5, 1, 2, 3, 2.5, 1e4, 2.0**60, info.max, math.inf, math.nan]
+    return np.array([sign * size for size in sizes for sign in (1, -1)], dtype)
+
+
+def assert_same_at_edges(name, *arrays):
+    graph = traced(lambda *terms: op(name, *terms), *arrays)
+    (wanted,), (found,) = run(plan_for(graph), arrays), run(native(graph), arrays)
+    info = np.finfo(found.dtype)
+    np.testing.assert_allclose(found, wanted, rtol=8 * info.eps, atol=info.smallest_subnormal)
+    known = ~np.isnan(wanted)
+    np.testing.assert_array_equal(np.signbit(found[known]), np.signbit(wanted[known]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", EXACT)
+def test_nan_infinities_and_zeros_come_out_as_in_numpy(name, dtype):
+    assert_same_at_edges(name, edges(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_pow_has_the_special_cases_of_c(dtype):
+    assert_same_at_edges("Pow", *np.array(list(itertools.product(edges(dtype), repeat=2))).T)
+
+
+@pytest.mark.parametrize("shape, axis", [((2_000_000,), 0), ((2_000_000, 2), 0), ((100_000, 20), 0), ((3, 10**6), 1)])
+def test_float32_sums_do_not_drift(shape, axis):
+    x = np.full(shape, 0.1, np.float32)
+    (found,) = run(native(traced(lambda x: op("Sum", x, axis=axis), x)), [x])
+    np.testing.assert_allclose(found, shape[axis] * float(np.float32(0.1)), rtol=1e-7)
+
+
+def test_float64_sums_do_not_drift():
+    x = np.full(4_000_000, 0.1)
+    (found,) = run(native(traced(lambda x: op("Sum", x), x)), [x])
+    np.testing.assert_allclose(found, 400_000, rtol=1e-14)
