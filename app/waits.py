@@ -39,15 +39,16 @@ class Values:
         self._deliver = deliver
         # Work that exists only for this reply, and so ends with it.
         self._private_lane = private_lane
+        self._awaited: asyncio.Future[None] | None = None
         for handle in handles:
             if handle.buffer is not None:
                 handle.buffer.users += 1
 
     def pending(self) -> asyncio.Future[None] | None:
-        for handle in self._handles:
-            if handle.waiters is not None:
-                return self._engine.computed(handle)
-        return None
+        if self._awaited is None or self._awaited.done():
+            handle = next((handle for handle in self._handles if handle.waiters is not None), None)
+            self._awaited = None if handle is None else self._engine.computed(handle)
+        return self._awaited
 
     def conclude(self) -> None:
         for handle in self._handles:
@@ -56,6 +57,8 @@ class Values:
         self._deliver([handle.array for handle in self._handles])
 
     def close(self) -> None:
+        if self._awaited is not None:
+            self._awaited.cancel()
         for handle in self._handles:
             if handle.buffer is not None:
                 handle.buffer.finish_use()

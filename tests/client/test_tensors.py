@@ -51,7 +51,7 @@ async def test_a_large_variable_is_read_as_of_the_read(ctx):
 
 async def test_dtypes_follow_numpy_and_literals_their_neighbours(ctx):
     x32, i32 = ctx.tensor([1, 2], "float32"), ctx.tensor(np.array([1, 2], np.int32))
-    results = [x32 * 0.5, i32 + 1, i32 + 0.5, x32 * np.float64(2), np.ones(2) * x32, x32 + [0, float("inf")], x32 > 1]
+    results = [x32 * 0.5, i32 + 1, i32 + 0.5, x32 * np.float64(2), np.ones(2) * x32, x32 - [0, float("inf")], x32 > 1]
     assert [r.dtype for r in results] == ["float32", "int32", "float64", "float64", "float64", "float32", "bool"]
     assert [array.dtype for array in await ctx.read(results)] == [r.dtype for r in results]
     assert np.isnan(await (x32 * float("nan"))).all()
