@@ -1,0 +1,113 @@
+import functools
+import itertools
+import json
+
+import numpy as np
+
+import tapewire.client as tw
+from benchmarks import inputs
+from benchmarks.contenders import bare
+
+
+def chain(ctx, ops, repeated):
+    """Unless `repeated`, one constant differs a little each time, so that no plan can be reused."""
+    x, count = ctx.tensor(inputs.vector(16, "float32")), itertools.count()
+
+    async def step():
+        with ctx.tape(x) as tape:
+            y = tw.sum(inputs.chain(tw, x, ops, 0.1 if repeated else 0.1 + 1e-13 * next(count)))
+        return await tape.gradient(y, x)
+
+    return step
+
+
+def _loss(logits, labels):
+    return tw.mean(tw.ops.SparseSoftmaxCrossEntropyWithLogits(logits, labels)[0])
+
+
+def train(ctx, sizes, traced):
+    arrays, x, labels = inputs.network(*sizes)
+    weights = w1, b1, w2, b2 = [ctx.variable(array) for array in arrays]
+
+    def update(x, labels):
+        with ctx.tape() as tape:
+            loss = _loss(tw.relu(x @ w1 + b1) @ w2 + b2, labels)
+        for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
+            weight.assign_sub(inputs.RATE * gradient)
+        return loss
+
+    return _reading(ctx.function(update) if traced else update, ctx.tensor(x), ctx.tensor(labels))
+
+
+def train_conv(ctx, batch):
+    arrays, x, labels = inputs.conv_network(batch)
+    weights = filters, b1, dense, b2 = [ctx.variable(array) for array in arrays]
+    optimizer = tw.Adam(weights, epsilon=1e-12)
+
+    @ctx.function
+    def update(x, labels):
+        with ctx.tape() as tape:
+            maps = tw.ops.Conv2D(x, filters, strides=[1, 1, 1, 1], padding="SAME")
+            pooled = tw.ops.MaxPool(tw.relu(maps + b1), ksize=[1, 2, 2, 1], strides=[1, 2, 2, 1], padding="VALID")
+            loss = _loss(pooled.reshape(batch, -1) @ dense + b2, labels)
+        optimizer.step(tape.gradient(loss, weights))
+        return loss
+
+    return _reading(update, ctx.tensor(x), ctx.tensor(labels))
+
+
+def _reading(function, *arguments):
+    async def step():
+        return await function(*arguments)
+
+    return step
+
+
+def _value_and_gradient(both, x):
+    async def step():
+        value, gradient = both(x)
+        found = await value  # they come from one call, so the gradient is there too
+
+        async def answer():
+            return np.append(await gradient, found / x.size)
+
+        return answer
+
+    return step
+
+
+def formula(ctx, name, size, dtype):
+    function = functools.partial(getattr(inputs, name), tw)
+    return _value_and_gradient(ctx.value_and_grad(function), ctx.tensor(inputs.vector(size, dtype)))
+
+
+def scan(ctx, steps):
+    def final(x):
+        return tw.sum(tw.scan(lambda y, _: (y + tw.sin(y) / steps, None), x, np.zeros(steps))[0])
+
+    return _value_and_gradient(ctx.value_and_grad(final), ctx.tensor(inputs.vector(4, "float64")))
+
+
+def grad_request(ctx):
+    post = bare.poster(str(ctx._session.http.client.base_url), "/v1/grad")
+    return lambda: json.loads(post())["gradients"]["x"]
+
+
+def upload(ctx):
+    array = inputs.vector(inputs.BULK_BYTES // 4, "float32")
+
+    async def step():
+        x = ctx.tensor(array)
+        await ctx.sync()
+        return x[-1000:].numpy
+
+    return step
+
+
+def download(ctx):
+    x = ctx.tensor(inputs.vector(inputs.BULK_BYTES // 4, "float32"))
+
+    async def step():
+        return (await x)[-1000:].copy()
+
+    return step

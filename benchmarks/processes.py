@@ -1,0 +1,97 @@
+"""The servers and the contenders' processes. Keeping them apart keeps one's thread pools out of another's way."""
+
+import asyncio
+import contextlib
+import importlib
+import inspect
+import multiprocessing
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+# Steps whose answers are compared. In training, each depends on all the gradients before it.
+COMPARED_STEPS = 4
+
+
+@contextlib.contextmanager
+def server(*arguments):
+    """Runs `python -m` of the arguments and a free port. Gives its loopback address and its process."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = probe.getsockname()
+    with subprocess.Popen([sys.executable, "-m", *arguments, str(address[1])], stderr=subprocess.DEVNULL) as process:
+        try:
+            for _ in range(1200):
+                with contextlib.suppress(ConnectionError), socket.create_connection(address):
+                    break
+                time.sleep(0.05)
+            yield "{}:{}".format(*address), process
+        finally:
+            process.kill()
+
+
+def tapewire_server():
+    return server("tapewire.app", "serve", "--port")
+
+
+class Contender:
+    def __init__(self, module, address):
+        spawning = multiprocessing.get_context("spawn")
+        self._pipe, theirs = spawning.Pipe()
+        self._process = spawning.Process(target=_main, args=(theirs, module, address), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def prepare(self, work, arguments):
+        """Its first answers."""
+        self._pipe.send((work, arguments))
+        return self._pipe.recv()
+
+    def time(self, seconds):
+        """The time of each step, for about this long."""
+        self._pipe.send(seconds)
+        return self._pipe.recv()
+
+    def close(self):
+        self._process.kill()
+
+
+def _main(pipe, module, address):
+    asyncio.run(_obey(pipe, module, address))
+
+
+async def _result(value):
+    return await value if inspect.isawaitable(value) else value
+
+
+async def _obey(pipe, module, address):
+    contender = importlib.import_module(f"benchmarks.contenders.{module}")
+    async with contextlib.AsyncExitStack() as stack:
+        while True:
+            order = await asyncio.to_thread(pipe.recv)
+            if isinstance(order, tuple):
+                await stack.aclose()
+                target = (
+                    await stack.enter_async_context(contender.tw.connect(address)) if module == "tapewire" else address
+                )
+                step = getattr(contender, order[0])(target, **order[1])
+                answers = []
+                for _ in range(COMPARED_STEPS):
+                    answer = await _result(step())
+                    answers.append(np.asarray(await _result(answer()) if callable(answer) else answer, np.float64))
+                del answer
+                pipe.send(np.stack(answers))
+            else:
+                pipe.send(await _times(step, order))
+
+
+async def _times(step, seconds):
+    times, awaits = [], inspect.iscoroutinefunction(step)
+    end = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end:
+        await step() if awaits else step()
+        times.append(time.perf_counter() - start)
+    return times
