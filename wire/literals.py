@@ -2,6 +2,8 @@
 
 import base64
 import math
+import re
+from collections.abc import Callable
 from decimal import Decimal
 from itertools import chain
 from typing import Any, NoReturn
@@ -13,10 +15,11 @@ from tapewire.wire.dtypes import BOOL, DTYPES, FLOAT64, Array, DType, Shape, che
 from tapewire.wire.errors import InvalidArgumentError, shown
 from tapewire.wire.limits import LIMITS
 
-_EXACT_INTEGERS = 2**53
-_NON_FINITE = {"nan": math.nan} | {
+EXACT_INTEGERS = 2**53
+NON_FINITE = {"nan": math.nan} | {
     sign + word: float(sign + "inf") for sign in ("", "+", "-") for word in ("inf", "infinity")
 }
+_NULL = 'is not a number; JavaScript, Julia and MATLAB write it for NaN and Inf, so send "NaN" or "Infinity"'
 
 
 def read_literal(literal: Literal, dtype: DType | None = None) -> Array:
@@ -31,10 +34,15 @@ def read_literal(literal: Literal, dtype: DType | None = None) -> Array:
             raise InvalidArgumentError("'base64' needs a 'dtype' to say how to read its bytes.")
         return read_bytes(_from_base64(literal.base64), dtype, shape, literal.order)
     if literal.value is None:
-        raise InvalidArgumentError("a literal needs 'value' or 'base64'; null is not a number.")
+        if shape is not None and 0 in shape:  # Go writes an empty slice as null
+            return np.empty(shape, dtype or FLOAT64)
+        raise InvalidArgumentError(f"a literal needs 'value' or 'base64', but neither came. (null {_NULL}.)")
     array = read_value(literal.value, dtype)
     if array.ndim > 1 and literal.order == "F":
-        raise InvalidArgumentError("'order' applies to flat data with a 'shape', but 'value' is nested.")
+        raise InvalidArgumentError(
+            "'order' applies to flat data with a 'shape', but 'value' is nested; "
+            "send vec(A) from Julia, as.vector(A) from R, or A(:) from MATLAB."
+        )
     if shape is None or shape == array.shape:
         return array
     if array.size != math.prod(shape) or (array.ndim > 1 and array.size):
@@ -73,8 +81,11 @@ def read_value(value: Any, dtype: DType | None = None) -> Array:
     return convert(array.reshape(shape), dtype or FLOAT64)
 
 
-def convert(array: Array, dtype: DType) -> Array:
-    """`array` in another dtype. Floats may round; anything else that would change is refused."""
+def convert(array: Array, dtype: DType, describe: Callable[[int], str] | None = None) -> Array:
+    """`array` in another dtype. Floats may round; anything else that would change is refused.
+
+    `describe` names the element at a flat position, for data that did not come as nested lists.
+    """
     if array.dtype == dtype:
         return array
     with np.errstate(all="ignore"):
@@ -87,16 +98,23 @@ def convert(array: Array, dtype: DType) -> Array:
                 lost |= array >= np.float64(2.0**63)
     if lost.any():
         position = int(np.argmax(lost))
-        _refuse(array.flat[position].item(), position, array.shape, _does_not_fit(dtype))
+        if describe is not None:
+            raise InvalidArgumentError(f"{describe(position)} {does_not_fit(dtype)}.")
+        _refuse(array.flat[position].item(), position, array.shape, does_not_fit(dtype))
     return result
 
 
-def _does_not_fit(dtype: DType) -> str:
+def does_not_fit(dtype: DType) -> str:
     if dtype.kind == "f":
         return f"is beyond {dtype}, whose largest value is {np.finfo(dtype).max}"
     if dtype == BOOL:
         return "is not a bool, which is true, false, 1 or 0"
     return f"does not fit {dtype}, which holds whole numbers from {np.iinfo(dtype).min} to {np.iinfo(dtype).max}"
+
+
+def is_a_float(integer: int) -> bool:
+    """Whether it is some float64's exact value or shortest spelling, as JavaScript and Go write large floats."""
+    return integer == float(integer) or integer == Decimal(repr(float(integer)))
 
 
 def _from_base64(text: str) -> bytes:
@@ -110,7 +128,11 @@ def _from_base64(text: str) -> bytes:
 def _flatten(value: Any) -> tuple[list[Any], Shape]:
     flat: list[Any] = [value]
     shape: Shape = ()
-    while flat and type(flat[0]) in (list, tuple):
+    while flat and type(flat[0]) in (list, tuple, dict):
+        if type(flat[0]) is dict:
+            flat = list(map(_as_list, flat))
+            if type(flat[0]) is dict:
+                break
         size = len(flat[0])
         if not set(map(type, flat)) <= {list, tuple} or set(map(len, flat)) != {size}:
             position = next(i for i, r in enumerate(flat) if type(r) not in (list, tuple) or len(r) != size)
@@ -122,16 +144,37 @@ def _flatten(value: Any) -> tuple[list[Any], Shape]:
     return flat, shape
 
 
+def _as_list(item: Any) -> Any:
+    """JavaScript writes a typed array as an object whose keys count from 0. `{}` is also R's NULL."""
+    if type(item) is dict and item and all(str(i) in item for i in range(len(item))):
+        return [item[str(i)] for i in range(len(item))]
+    return item
+
+
 def _number(item: Any, position: int, shape: Shape) -> int | float:
     if isinstance(item, bool):
         _refuse(item, position, shape, "is a boolean among numbers")
     if isinstance(item, int | float):
         return item
-    if isinstance(item, str) and item.lower() in _NON_FINITE:
-        return _NON_FINITE[item.lower()]
+    if isinstance(item, str) and item.lower() in NON_FINITE:
+        return NON_FINITE[item.lower()]
     if isinstance(item, list | tuple):
         _refuse(item, position, shape, "makes the lists ragged: a number was expected")
-    _refuse(item, position, shape, 'is not a number (non-finite ones are "NaN", "Infinity" and "-Infinity")')
+    _refuse(item, position, shape, _why_no_number(item, shape))
+
+
+def _why_no_number(item: Any, shape: Shape) -> str:
+    if item is None:
+        return _NULL
+    if item == "NA":
+        return 'is a missing value; drop it, or send "NaN"'
+    if isinstance(item, dict):
+        return "is an object, where a number or a list was expected; send a data frame or a Buffer as plain lists"
+    if isinstance(item, str) and re.fullmatch(r"\s*[+-]?[\d.,]+(?:[eE][+-]?\d+)?\s*", item):
+        return "is text; send the number without quotes"
+    if isinstance(item, str) and not shape and len(item) % 4 == 0 and re.fullmatch(r"[A-Za-z0-9+/]+=*", item):
+        return "is not a number; if it is base64, as Go writes []uint8, send it as 'base64' with a 'dtype'"
+    return 'is not a number (non-finite ones are "NaN", "Infinity" and "-Infinity")'
 
 
 def _integers(flat: list[Any], shape: Shape, dtype: DType, mixed: bool) -> Array:
@@ -139,7 +182,7 @@ def _integers(flat: list[Any], shape: Shape, dtype: DType, mixed: bool) -> Array
     if mixed or not -(2**63) <= min(flat) <= max(flat) < 2**63:
         for position, item in enumerate(flat):
             if not -(2**63) <= item < 2**63 or item != int(item):
-                _refuse(item, position, shape, _does_not_fit(dtype))
+                _refuse(item, position, shape, does_not_fit(dtype))
     return np.array(flat, np.int64)
 
 
@@ -148,11 +191,11 @@ def _floats(flat: list[Any], shape: Shape, exact: bool) -> Array:
         array = np.array(flat, FLOAT64)
     except OverflowError:
         position = next(i for i, item in enumerate(flat) if type(item) is int and item.bit_length() > 1023)
-        _refuse(flat[position], position, shape, _does_not_fit(FLOAT64))
+        _refuse(flat[position], position, shape, does_not_fit(FLOAT64))
     if exact:
-        for position in np.flatnonzero(np.abs(array) >= _EXACT_INTEGERS).tolist():
+        for position in np.flatnonzero(np.abs(array) >= EXACT_INTEGERS).tolist():
             item = flat[position]
-            if type(item) is int and item != float(item) and item != Decimal(repr(float(item))):
+            if type(item) is int and not is_a_float(item):
                 _refuse(item, position, shape, 'is beyond 2^53, where float64 rounds; give "dtype": "int64"')
     return array
 

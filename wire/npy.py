@@ -10,35 +10,48 @@ from numpy.lib import format as npy_format
 
 from tapewire.wire.dtypes import DTYPES, INT64, Array, DType, checked_shape
 from tapewire.wire.encoding import byte_chunks
-from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError
 from tapewire.wire.literals import convert, read_bytes
 
 MEDIA_TYPE = "application/x-npy"
 _MAX_HEADER_BYTES = 16_384
 
 
-def read_npy(data: memoryview, dtype: DType | None = None) -> Array:
-    """The array in a file. It shares `data` unless its order, endianness or dtype must change."""
-    shape, by_columns, stored, offset = _read_header(data)
-    if stored.kind not in "biuf" or stored.itemsize > 8:
-        raise InvalidArgumentError(f"the .npy file holds {stored}, but a tensor is one of {', '.join(DTYPES)}.")
-    shape = checked_shape(shape)
-    needed, body = math.prod(shape) * stored.itemsize, data[offset:]
-    if len(body) != needed:
-        raise InvalidArgumentError(
-            f"the .npy header promises {needed} bytes of {stored} with shape {list(shape)}, but {len(body)} follow it."
-        )
-    native = stored.newbyteorder("=")
-    array = read_bytes(body, native, shape, "F" if by_columns else "C")
-    if stored.str.startswith(">"):
-        array = array.byteswap()
-    if not array.flags.aligned:
-        array = array.copy()
-    # The wider unsigned integers are no dtypes here, but their values usually fit int64.
-    return convert(array, dtype or DTYPES.get(native.name, INT64))
+def is_npy(data: memoryview) -> bool:
+    return bytes(data[:6]) == npy_format.MAGIC_PREFIX
+
+
+class NpyFile:
+    """Making one checks the header, which is quick. `array` may convert every value, and suits a thread."""
+
+    def __init__(self, data: memoryview, dtype: DType | None, memory_limit: int) -> None:
+        shape, self._by_columns, stored, offset = _read_header(data)
+        if stored.kind not in "biuf" or stored.itemsize > 8:
+            raise InvalidArgumentError(f"the .npy file holds {stored}, but a tensor is one of {', '.join(DTYPES)}.")
+        self._shape, self._stored, self._body = checked_shape(shape), stored, data[offset:]
+        size = math.prod(shape)
+        if len(self._body) != size * stored.itemsize:
+            raise InvalidArgumentError(
+                f"the .npy header promises {size * stored.itemsize} bytes of {stored} with shape {list(shape)}, "
+                f"but {len(self._body)} follow it."
+            )
+        # The wider unsigned integers are no dtypes here, but their values usually fit int64.
+        self._dtype = dtype or DTYPES.get(stored.name, INT64)
+        if (needed := size * self._dtype.itemsize) > memory_limit:
+            raise ResourceExhaustedError(f"the tensor needs {needed} bytes, but the memory limit is {memory_limit}.")
+
+    def array(self) -> Array:
+        """It shares the file's memory unless its order, endianness or dtype must change."""
+        array = read_bytes(self._body, self._stored.newbyteorder("="), self._shape, "F" if self._by_columns else "C")
+        if self._stored.str.startswith(">"):
+            # A cast, unlike `byteswap`, lets go of the GIL.
+            array = array.view(self._stored).astype(array.dtype)
+        return convert(array if array.flags.aligned else array.copy(), self._dtype)
 
 
 def _read_header(data: memoryview) -> tuple[tuple[int, ...], bool, DType, int]:
+    if bytes(data[:4]) == b"PK\3\4":
+        raise InvalidArgumentError("the body is a zip archive such as .npz; send one array, saved with numpy.save.")
     head = io.BytesIO(data[:_MAX_HEADER_BYTES])
     try:
         with warnings.catch_warnings(action="ignore"):

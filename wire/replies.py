@@ -44,6 +44,48 @@ class Fetched:
         self.info = info
 
 
+class SkippedLine(Reply):
+    """`text` is the start of the line."""
+
+    line: int
+    reason: Literal["blank", "header", "text"]
+    text: str
+
+
+class SkippedColumn(Reply):
+    column: int
+    reason: Literal["blank", "row_names", "text"]
+    name: str
+
+
+class CsvReport(Reply):
+    """How a CSV was read. Lines and columns count from 1, and `skipped` holds the first 20 skipped lines."""
+
+    encoding: str
+    separator: str
+    decimal: str
+    header: list[str] | None
+    skipped: list[SkippedLine]
+    skipped_count: int
+    skipped_columns: list[SkippedColumn]
+
+
+class Uploaded(Reply):
+    """A tensor that came as a file."""
+
+    id: str
+    dtype: DTypeName
+    shape: Shape
+    csv: CsvReport | None = None
+
+
+class Columns(Reply):
+    """A vector for each column that was read, in the order of `csv.header`."""
+
+    tensors: list[TensorInfo]
+    csv: CsvReport
+
+
 class Outputs(Reply):
     outputs: list[TensorInfo]
 

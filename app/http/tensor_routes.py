@@ -1,20 +1,53 @@
-"""The routes that take and give a tensor as a file."""
+"""The routes that take and give tensors as files."""
 
-from tapewire.app.http.command_routes import actor_of, answered
+import re
+from collections import Counter
+from typing import Any
+
+from tapewire.app.http.command_routes import answered
 from tapewire.app.http.exchange import JSON, Exchange
 from tapewire.app.http.routing import CONTEXT, route
-from tapewire.wire import commands, npy, replies
-from tapewire.wire.dtypes import DTYPES, dtype_named
+from tapewire.app.http.storage_routes import in_use
+from tapewire.app.storage.loading import load
+from tapewire.app.storage.reading import Contents
+from tapewire.app.storage.threads import off_loop
+from tapewire.executor.ops.formula import CONSTANTS
+from tapewire.wire import commands, csv_writing, npy, replies
+from tapewire.wire.csv_numbers import DECIMAL_MARKS
+from tapewire.wire.csv_reading import formula_names, read_csv
+from tapewire.wire.csv_sample import CsvOptions
+from tapewire.wire.csv_text import SEPARATORS
+from tapewire.wire.dtypes import DTYPES, DType, dtype_named
 from tapewire.wire.errors import InvalidArgumentError, shown
 
+CSV = csv_writing.MEDIA_TYPE
+# Browsers on Windows call a .csv file by Excel's type.
+_CSV_TYPES = (CSV, "application/csv", "text/tab-separated-values", "text/plain", "application/vnd.ms-excel")
+_INLINE_BYTES = 64 << 10
 
-@route("GET", f"{CONTEXT}/tensors/{{id}}", reply=replies.TensorInfo, gives=[npy.MEDIA_TYPE])
+Query = dict[str, tuple[str, dict[str, Any]]]
+_DTYPE: Query = {"dtype": ("The dtype to store. Values that do not fit it are refused.", {"enum": list(DTYPES)})}
+_LINE = {"type": "integer", "minimum": 1}
+_CSV_QUERY: Query = {
+    "separator": ("What splits a CSV's cells, if the file leaves it unclear.", {"enum": list(SEPARATORS)}),
+    "decimal": ("A CSV's decimal mark. The other mark then splits thousands.", {"enum": list(DECIMAL_MARKS)}),
+    "header_line": ("The line of a CSV's header, counted from 1; 0 if it has none.", _LINE | {"minimum": 0}),
+    "first_line": ("The line of a CSV's first row of numbers.", _LINE),
+    "last_line": ("The last line of a CSV to read.", _LINE),
+    "row_names": ("Whether a CSV's first column names its rows, and is left out.", {"type": "boolean"}),
+    "columns": ("The CSV's columns to read, split by commas: headings, or positions from 1.", {"type": "string"}),
+}
+
+
+@route("GET", f"{CONTEXT}/tensors/{{id}}", reply=replies.TensorInfo, gives=[npy.MEDIA_TYPE, CSV])
 async def read_tensor(exchange: Exchange) -> None:
     """Waits for a tensor and answers its value, in the form that `Accept` chooses."""
-    media_type = exchange.accepted_type(JSON, npy.MEDIA_TYPE)
+    media_type = exchange.accepted_type(JSON, npy.MEDIA_TYPE, CSV)
     async with answered(exchange, commands.Read(id=exchange.path["id"])) as fetched:
         if media_type == JSON:
             await exchange.reply(fetched)
+        elif media_type == CSV:
+            await exchange.send(csv_writing.csv_chunks(fetched.array), f"{CSV}; charset=utf-8")
         else:
             length = len(npy.npy_header(fetched.array)) + fetched.array.nbytes
             await exchange.send(npy.npy_chunks(fetched.array), media_type, content_length=str(length))
@@ -23,25 +56,106 @@ async def read_tensor(exchange: Exchange) -> None:
 @route(
     "PUT",
     f"{CONTEXT}/tensors/{{id}}",
-    reply=replies.TensorInfo,
-    takes=[npy.MEDIA_TYPE],
+    reply=replies.Uploaded,
+    takes=[npy.MEDIA_TYPE, CSV],
     own_query={
-        "dtype": ("The dtype to store. Values that do not fit it are refused.", {"enum": list(DTYPES)}),
+        **_DTYPE,
         "variable": ("Whether to make a variable.", {"type": "boolean"}),
         "trainable": ("Whether tapes watch the variable by themselves.", {"type": "boolean"}),
+        **_CSV_QUERY,
     },
 )
 async def upload_tensor(exchange: Exchange) -> None:
-    """Stores a file as a tensor or a variable."""
-    actor_of(exchange)
-    dtype = dtype_named(exchange.query["dtype"]) if "dtype" in exchange.query else None
-    name = commands.check_id(exchange.path["id"])
-    command = commands.Tensor(
-        id=name, variable=exchange.flag("variable"), trainable=exchange.flag("trainable", True), part=0
+    """Stores a file as a tensor or a variable. A CSV gives a matrix."""
+    async with in_use(exchange) as actor:
+        name, dtype, limit = commands.check_id(exchange.path["id"]), _dtype(exchange), actor.context.ledger.limit
+        command = commands.Tensor(
+            id=name, variable=exchange.flag("variable"), trainable=exchange.flag("trainable", True), part=0
+        )
+        options, data, report = _csv_options(exchange), await exchange.file(), None
+        if _media_type(exchange) == npy.MEDIA_TYPE or npy.is_npy(data):
+            if options != CsvOptions():
+                raise InvalidArgumentError(f"?{min(_CSV_QUERY.keys() & exchange.query)}= is for CSV, but .npy came.")
+            file = npy.NpyFile(data, dtype, limit)
+            array = file.array() if len(data) < _INLINE_BYTES else await off_loop(file.array)
+        else:
+            _require_csv(exchange, f"{npy.MEDIA_TYPE} or {CSV}")
+            table = await off_loop(read_csv, data, options, dtype, limit)
+            array, report = await off_loop(table.matrix), table.report
+            del table
+        async with answered(exchange, command, [array]) as info:
+            await exchange.reply(replies.Uploaded(info.id, info.dtype, info.shape, report))
+
+
+@route(
+    "PUT",
+    f"{CONTEXT}/columns",
+    reply=replies.Columns,
+    takes=[CSV],
+    own_query={
+        **_DTYPE,
+        "ids": ("An id for each column, split by commas, in place of its heading.", {"type": "string"}),
+        **_CSV_QUERY,
+    },
+)
+async def upload_columns(exchange: Exchange) -> None:
+    """Stores each column of a CSV as a vector named by its heading, all or nothing."""
+    async with in_use(exchange) as actor:
+        options, dtype, ids = _csv_options(exchange), _dtype(exchange), _list(exchange, "ids")
+        data = await exchange.file()
+        _require_csv(exchange, CSV)
+        # Ids go by position, so with them no column may be dropped unasked.
+        table = await off_loop(read_csv, data, options, dtype, actor.context.ledger.limit, ids is None)
+        count, report = table.pieces[0].shape[1], table.report
+        actor.context.settings.require("max_batch_commands", count, "columns")
+        if ids is None:
+            if report.header is None:
+                raise InvalidArgumentError("the file has no header; name the columns with ?ids=.")
+            ids = formula_names(report.header, CONSTANTS)
+        if len(ids) != count or max(Counter(map(commands.check_id, ids)).values()) > 1:
+            raise InvalidArgumentError(f"?ids= must hold {count} different ids, one a column, but is {shown(ids)}.")
+        contents = Contents.of_arrays(dict(zip(ids, await off_loop(table.columns), strict=True)))
+        del table
+        loaded = await actor.call(lambda context: load(contents, context, exchange.query.get("scope"), assign=False))
+    await exchange.reply(replies.Columns(loaded.tensors, report))
+
+
+def _media_type(exchange: Exchange) -> str:
+    return (exchange.header(b"content-type") or "").partition(";")[0].strip().lower()
+
+
+def _require_csv(exchange: Exchange, wanted: str) -> None:
+    """Never guessed: `curl -d`, which sends a form's type, also drops a file's line ends."""
+    if _media_type(exchange) not in _CSV_TYPES:
+        raise InvalidArgumentError(
+            f"an upload must be {wanted}, but its Content-Type is {shown(_media_type(exchange))}. "
+            "With curl, give that header and --data-binary."
+        )
+
+
+def _dtype(exchange: Exchange) -> DType | None:
+    return dtype_named(exchange.query["dtype"]) if "dtype" in exchange.query else None
+
+
+def _csv_options(exchange: Exchange) -> CsvOptions:
+    given = exchange.query
+    return CsvOptions(
+        separator=SEPARATORS[exchange.choice("separator", *SEPARATORS)] if "separator" in given else None,
+        decimal=DECIMAL_MARKS[exchange.choice("decimal", *DECIMAL_MARKS)] if "decimal" in given else None,
+        header_line=_line(exchange, "header_line", 0),
+        first_line=_line(exchange, "first_line", 1),
+        last_line=_line(exchange, "last_line", 1),
+        row_names=exchange.flag("row_names") if "row_names" in given else None,
+        columns=_list(exchange, "columns"),
     )
-    media_type = (exchange.header(b"content-type") or "").partition(";")[0].strip().lower()
-    data = await exchange.file()
-    if media_type != npy.MEDIA_TYPE and bytes(data[:6]) != b"\x93NUMPY":
-        raise InvalidArgumentError(f"an upload must be {npy.MEDIA_TYPE}, but its content type is {shown(media_type)}.")
-    async with answered(exchange, command, [npy.read_npy(data, dtype)]) as result:
-        await exchange.reply(result)
+
+
+def _line(exchange: Exchange, name: str, lowest: int) -> int | None:
+    text = exchange.query.get(name)
+    if text is not None and not (re.fullmatch("[0-9]{1,18}", text) and int(text) >= lowest):
+        raise InvalidArgumentError(f"?{name}= must be a whole number from {lowest} up, not {shown(text)}.")
+    return None if text is None else int(text)
+
+
+def _list(exchange: Exchange, name: str) -> list[str] | None:
+    return [item.strip() for item in exchange.query[name].split(",")] if name in exchange.query else None

@@ -1,0 +1,100 @@
+"""The first lines of a CSV file, and the separator that they suggest."""
+
+import re
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tapewire.wire.csv_numbers import is_number, is_word, starts_with_error
+from tapewire.wire.csv_text import SEPARATORS, Block, split
+
+_SAMPLE_LINES, _FEWEST_SAMPLE_LINES, _SAMPLE_LENGTH = 200, 12, 128 << 10
+_SCORED_LENGTH = 400
+_DECLARED = re.compile(r'"?sep=([,;\t| ])"?[,; ]*', re.IGNORECASE).fullmatch
+_is_unit = re.compile(r"(?:[(\[].*[)\]]|-)?").fullmatch
+_Line = tuple[int, str]
+
+
+@dataclass(frozen=True)
+class CsvOptions:
+    """None leaves the matter to the file. Lines count from 1, and a `header_line` of 0 means no header."""
+
+    separator: str | None = None
+    decimal: str | None = None
+    header_line: int | None = None
+    first_line: int | None = None
+    last_line: int | None = None
+    row_names: bool | None = None
+    columns: Sequence[str] | None = None
+
+
+class Row:
+    def __init__(self, number: int, line: str, separator: str) -> None:
+        self.number, self.line = number, line.strip()
+        self.is_comment = is_comment(self.line, separator)
+        # NumPy writes a header as a comment.
+        cells = split(self.line.lstrip("# ") if self.is_comment else line, separator) or [line]
+        self.padded_width = len(cells)
+        self.cells = [cell.strip() for cell in cells]
+        while self.cells and not self.cells[-1]:
+            self.cells.pop()
+        self.width = len(self.cells)
+        self.has_number = any(map(is_number, self.cells))
+        self.starts_with_word = is_word(next(filter(None, self.cells), ""))
+        self.is_text = not self.has_number and any(map(is_word, self.cells))
+        self.is_units = self.is_text and all(map(_is_unit, self.cells))
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < self.width else ""
+
+    def follows(self, other: "Row") -> bool:
+        return self.number == other.number + other.line.count("\n") + 1
+
+
+def is_comment(line: str, separator: str) -> bool:
+    is_a_cell = separator != " " and line.startswith("#" + separator)
+    return line.startswith("#") and not is_a_cell and not starts_with_error(line)
+
+
+def first_lines(
+    blocks: Iterable[Block], start: int, options: CsvOptions
+) -> tuple[list[_Line], list[_Line], str | None]:
+    """Lines that are not blank: some before `start`, and the first from there. Also Excel's `sep=;`."""
+    above: deque[_Line] = deque(maxlen=_FEWEST_SAMPLE_LINES)
+    header: list[_Line] = []
+    lines: list[_Line] = []
+    declared, length = None, 0
+    for number, line in (pair for block in blocks for pair in zip(*block, strict=True)):
+        full = len(lines) >= (_SAMPLE_LINES if length < _SAMPLE_LENGTH else _FEWEST_SAMPLE_LINES)
+        if full or number > (options.last_line or number):
+            break
+        if number == 1 and (found := _DECLARED(line)):
+            declared = found[1]
+        elif line.strip() and number >= start:
+            lines.append((number, line))
+            length += len(line)
+        elif line.strip():
+            (header if number == options.header_line else above).append((number, line))
+    return sorted([*header, *above]), lines, declared
+
+
+def likeliest_separator(lines: Sequence[_Line]) -> str:
+    """The one that leaves most of each line in cells that are numbers. On a tie, the rarest in other uses."""
+
+    def score(separator: str) -> float:
+        total = 0.0
+        for _, line in lines:
+            text = line[:_SCORED_LENGTH]
+            cells = (split(text, separator) or text.split(separator)) if separator in text.strip(" ") else []
+            if len(cells) > 1 and not line.startswith("# "):
+                numbers = [cell for cell in cells if is_number(cell) and not (separator == "," and " " in cell.strip())]
+                in_numbers = sum(map(str.isalnum, "".join(numbers)))
+                total += (in_numbers / max(sum(map(str.isalnum, text)), 1)) ** 2
+        return total * (0.6 if separator == " " else 1)
+
+    scores = {separator: score(separator) for separator in SEPARATORS.values()}
+    best = max(scores, key=scores.__getitem__)
+    numbers = [line for _, line in lines if any(map(is_number, split(line, best) or ()))]
+    # In a file of one column, only a title is split by anything.
+    splits_rows = any(len(split(line, best) or ()) > 1 and not is_word(line) for line in numbers)
+    return best if scores[best] and (splits_rows or all(map(is_word, numbers))) else ","

@@ -1,0 +1,137 @@
+"""Turns a CSV file's bytes into numbered lines and cells, a small block at a time."""
+
+import codecs
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError
+
+SEPARATORS = {"semicolon": ";", "tab": "\t", "pipe": "|", "comma": ",", "space": " "}
+
+# No single step over a block this small holds the GIL for more than about a millisecond.
+_BLOCK_BYTES = 32 << 10
+_MAX_LINE_LENGTH = 8 << 20
+_MAX_LINES_IN_A_CELL = 100
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_OTHER_FORMATS = {
+    b"PK\3\4": "a workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x1f\x8b": "compressed with gzip",
+    b"PAR1\x15": "Parquet",
+}
+_ends_inside_quotes = re.compile(r'(?:^|[,;\t| ])"(?:[^"]|"")*+$').search
+_BLANKS = re.compile(r"[ \t]+")
+
+
+class Block(NamedTuple):
+    """Lines, and the number of each. One with a line break in a quoted cell has the number it starts at."""
+
+    numbers: Sequence[int]
+    lines: list[str]
+
+
+def encoding_of(data: memoryview) -> str:
+    head = bytes(data[:4096])
+    for magic, what in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise InvalidArgumentError(f"the file is {what}; save it as CSV first.")
+    for bom, encoding in _BOMS:
+        if head.startswith(bom):
+            return encoding
+    for zeros, encoding in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
+        if 2 * zeros.count(0) > len(zeros):
+            return encoding
+    try:
+        for _ in _decoded(data, "utf-8", "strict"):
+            pass
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8"
+
+
+def _decoded(data: memoryview, encoding: str, errors: str) -> Iterator[str]:
+    decoder = codecs.getincrementaldecoder(encoding)(errors)
+    for start in range(0, len(data), _BLOCK_BYTES):
+        yield decoder.decode(bytes(data[start : start + _BLOCK_BYTES]), start + _BLOCK_BYTES >= len(data))
+
+
+def _whole_lines(data: memoryview, encoding: str) -> Iterator[str]:
+    held: list[str] = []
+    # A byte that cannot be decoded becomes a character that no number holds.
+    for text in _decoded(data, encoding, "replace"):
+        known = text.rstrip("\r")  # the rest of that line end may be in the next piece
+        if cut := max(known.rfind("\n"), known.rfind("\r")) + 1:
+            yield "".join([*held, text[:cut]])
+            held.clear()
+        held.append(text[cut:])
+        if sum(map(len, held)) > _MAX_LINE_LENGTH:
+            raise ResourceExhaustedError(f"a line is longer than the limit of {_MAX_LINE_LENGTH} characters.")
+    if rest := "".join(held).removesuffix("\x1a"):  # DOS marks the end of a file so
+        yield rest
+
+
+def blocks_of(data: memoryview, encoding: str) -> Iterator[Block]:
+    first, opened_at = 1, 0
+    opened: list[str] = []
+    for text in _whole_lines(data, encoding):
+        if first == 1:
+            text = text.lstrip("\ufeff")
+        if "\r" in text:  # Python's csv module writes \r\r\n on Windows, unless told not to
+            text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+        lines = text.removesuffix("\n").split("\n")
+        block = Block(range(first, first + len(lines)), lines)
+        first += len(lines)
+        if opened or ('"' in text and any(line.count('"') % 2 for line in lines)):
+            numbers, joined = [], []
+            for number, line in zip(*block, strict=True):
+                odd = line.count('"') % 2
+                if opened and not odd:
+                    opened.append(line)
+                    if len(opened) > _MAX_LINES_IN_A_CELL:
+                        raise _never_closed(opened_at)
+                elif not opened and odd and _ends_inside_quotes(line):
+                    opened, opened_at = [line], number
+                else:
+                    numbers.append(opened_at if opened else number)
+                    joined.append("\n".join([*opened, line]))
+                    opened = []
+            block = Block(numbers, joined)
+        yield block
+    if opened:
+        raise _never_closed(opened_at)
+
+
+def _never_closed(number: int) -> InvalidArgumentError:
+    return InvalidArgumentError(f"line {number} opens a quote that is never closed.")
+
+
+def split(line: str, separator: str) -> list[str] | None:
+    """A line's cells, or None if its quotes are out of place. A space stands for any run of blanks."""
+    if '"' not in line:
+        return _BLANKS.split(line.strip(" \t")) if separator == " " else line.split(separator)
+    if separator == " ":
+        line = line.replace("\t", " ").strip(" ")
+    cells = _split_quoted(line, separator)
+    if cells is None and separator != " ":
+        cells = _split_quoted(re.sub(f'" +(?={re.escape(separator)}|$)', '"', line), separator)
+    return cells
+
+
+def _split_quoted(line: str, separator: str) -> list[str] | None:
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return None
+
+
+def blank_characters(separator: str) -> str:
+    """A line of nothing else is blank: spreadsheets save an empty row as its separators."""
+    return " \t\f\xa0" + separator
