@@ -3,7 +3,7 @@ BIN := .venv/bin
 FOLDERS := app client executor gradients wire
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint generate bench
+.PHONY: serve test lint generate bench soak
 
 serve: .venv/.serve
 	$(BIN)/tapewire serve $(FLAGS)
@@ -24,6 +24,9 @@ generate: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(FLAGS)
+
+soak: .venv/.dev
+	$(BIN)/python scripts/soak.py $(FLAGS)
 
 build/typing:
 	mkdir -p $@/tapewire

@@ -76,9 +76,11 @@ class Execution:
         self.space = self.scope.space
         self.scope.requests += 1
         self.use_lane(self.scope.lane)
+        start = time.perf_counter_ns()
         try:
             yield from self._run()
         finally:
+            context.engine.timeline.add("requests", _title(request.commands), start, commands=len(request.commands))
             self.finished = True
             if self.closed:
                 self._release()
@@ -278,6 +280,13 @@ class Execution:
             if self.request.scope == "once":
                 self.scope.close()
         self.context.engine.pump()
+
+
+def _title(batch: Sequence[commands.Runnable]) -> str:
+    """Small ops run within their request and take less time than recording them would, so they have no events."""
+    if len(batch) != 1:
+        return "batch"
+    return batch[0].op[:64] if isinstance(batch[0], commands.Op) else type(batch[0]).__name__
 
 
 def _waits(command: commands.Runnable) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import httpx
 import msgspec
 import numpy as np
 
@@ -62,17 +63,15 @@ class Context:
 
     def find(self, name: str, *, variable: bool = False) -> Any:
         """Waits for the tensor, or variable, that the context already has under `name`."""
-        session = self._session
 
-        async def describe() -> Tensor:
-            copy = commands.Op(op="Identity", inputs=[name])
-            reply = await session.http.json("POST", f"{session.path}/ops", copy, params={"scope": "once"})
-            found = spec(DTYPES[reply["outputs"][0]["dtype"]], reply["outputs"][0]["shape"])
+        def found(reply: httpx.Response) -> Tensor:
+            (info,), session = reply.json()["outputs"], self._session
+            described = spec(DTYPES[info["dtype"]], info["shape"])
             if variable:
-                return session.named_variable(name, found)
-            return Tensor(session, session.outbox, name, found, owned=False)
+                return session.named_variable(name, described)
+            return Tensor(session, session.outbox, name, described, owned=False)
 
-        return session.after_flush(describe)
+        return self._request("POST", "/ops", found, json={"op": "Identity", "inputs": [name]}, params={"scope": "once"})
 
     def tape(self, *watched: Any, persistent: bool = False) -> Tape:
         """For a `with` block. It watches these tensors, and trainable variables by itself."""
@@ -125,12 +124,27 @@ class Context:
         """Ends this task's queued and looping work, and waits until the service has heard."""
         return self._session.cancel()
 
+    def save(self, name: str) -> Any:
+        """Waits until the service has the context on disk under `name`, from which `restore=` starts another."""
+        return self._request("POST", "/save", lambda _: None, json={"name": name})
+
+    def checkpoint(self) -> Any:
+        """Waits for the context's tensors and functions, as the bytes of a safetensors file."""
+        return self._request("GET", "/checkpoint", lambda reply: reply.content)
+
+    def load_checkpoint(self, data: bytes) -> Any:
+        """Waits until a safetensors file is loaded. Variables of the same names are assigned in place."""
+        return self._request("PUT", "/checkpoint", lambda _: None, content=data)
+
     def stats(self) -> Any:
         """Waits for the context's figures for memory and work."""
+        return self._request("GET", "", lambda reply: reply.json()["stats"])
+
+    def _request(self, method: str, path: str, then: Callable[[httpx.Response], Any], **options: Any) -> Any:
+        """A plain HTTP request, once the service has every command so far."""
         session = self._session
 
-        async def fetch() -> dict[str, int]:
-            stats: dict[str, int] = (await session.http.json("GET", session.path))["stats"]
-            return stats
+        async def request(_: object) -> Any:
+            return then(await session.http.request(method, session.path + path, **options))
 
-        return session.after_flush(fetch)
+        return session.ask([], None, request)

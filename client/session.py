@@ -226,10 +226,6 @@ class Session:
             raise self.channel.failure.with_fields()
         return self.portal.call(start)
 
-    def after_flush(self, request: Callable[[], Awaitable[T]]) -> Any:
-        """For a plain HTTP request that must see every command so far."""
-        return self.ask([], None, lambda _: request())
-
     def read(self, tensors: Sequence[Tensor], timeout_s: float | None, then: Callable[[list[Array]], Any]) -> Any:
         if self.tracing or any(x._sheet is not self.outbox and x._session is self for x in tensors):
             raise FailedPreconditionError(

@@ -18,6 +18,7 @@ from tapewire.executor.ops.spec import spec, spec_of
 from tapewire.executor.runner import Runner
 from tapewire.executor.runs import Node, Run, Updates
 from tapewire.executor.scheduler import Scheduler
+from tapewire.executor.timeline import Timeline
 from tapewire.wire.dtypes import BOOL, Array
 from tapewire.wire.errors import CancelledError, TapewireError
 
@@ -40,6 +41,7 @@ class Engine:
         self.ledger = ledger
         self.abort = abort
         self.kernels_run = 0
+        self.timeline = Timeline()
         self.scheduler = Scheduler(ledger, runner.threads, forwarding)
         self._runner = runner
         self._loop = asyncio.get_running_loop()
@@ -94,10 +96,10 @@ class Engine:
         while run := self.scheduler.next_run():
             budget = Budget(self._runner.threads, self.ledger.limit - self.ledger.promised)
             if run.cost >= INLINE_COST:
-                self._runner.submit(run.work(budget), functools.partial(self._post, run))
+                self._runner.submit(run.work(budget, self.timeline), functools.partial(self._post, run))
                 continue
             with np.errstate(all="ignore"):
-                finish(run.work(budget))
+                finish(run.work(budget, self.timeline))
             self._finish(run)
             if time.perf_counter() > deadline:
                 self._loop.call_soon(self.pump)

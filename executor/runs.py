@@ -3,6 +3,7 @@
 The scheduler gives every op its buffers beforehand, so the thread only computes.
 """
 
+import time
 from collections import Counter
 from typing import Any
 
@@ -12,6 +13,7 @@ from tapewire.executor.buffers import Buffer
 from tapewire.executor.handles import Handle
 from tapewire.executor.kernels import Budget, Routine, Work, compute, failure
 from tapewire.executor.ops.record import Site
+from tapewire.executor.timeline import Timeline
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import AbortedError, CancelledError, TapewireError
 
@@ -79,11 +81,12 @@ class Run:
         self.spare: dict[int, list[Buffer]] = {}
         self.kernels_run = 0
 
-    def work(self, budget: Budget) -> Work[None]:
+    def work(self, budget: Budget, timeline: Timeline) -> Work[None]:
         for node in self.nodes:
             error = node.doomed()
             if error is None:
                 self.kernels_run += 1
+                start = time.perf_counter_ns()
                 try:
                     results = yield from _compute(node, budget)
                 except Exception as raised:
@@ -91,6 +94,7 @@ class Run:
                 else:
                     for handle, result in zip(node.outputs, results, strict=True):
                         handle.array = result
+                timeline.add("kernels", node.site.op.name, start, inputs=node.site.inputs[:8])
             if error is not None:
                 _fail(node, error)
 

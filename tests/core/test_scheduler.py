@@ -11,6 +11,7 @@ from tapewire.executor.ops.spec import spec_of
 from tapewire.executor.runner import available_cpus
 from tapewire.executor.runs import Node
 from tapewire.executor.scheduler import Scheduler
+from tapewire.executor.timeline import Timeline
 
 SIDE = 512
 BYTES = SIDE * SIDE * 8
@@ -38,7 +39,7 @@ class Bench:
         return handle
 
     def complete(self, run):
-        finish(run.work(Budget(1, 0)))
+        finish(run.work(Budget(1, 0), Timeline()))
         self.scheduler.finish(run)
 
     def drain(self):
@@ -88,7 +89,7 @@ def test_cancel_while_running_spares_that_op_and_the_variables_old_value():
     running = bench.submit("MatMul", old, old)
     running.hold()
     run = bench.scheduler.next_run()
-    finish(run.work(Budget(1, 0)))
+    finish(run.work(Budget(1, 0), Timeline()))
     later = bench.submit("Neg", running)
     new = bench.submit("AssignAdd", old, later, updates=((0, 0),))
     new.hold()
