@@ -167,8 +167,6 @@ def serve(settings: Settings) -> None:
     gc.set_threshold(100_000, 50, 100)
     with logging_to_stderr():
         server.run()
-    if not server.started and not server.should_exit:
-        sys.exit(1)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

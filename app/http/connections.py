@@ -22,6 +22,8 @@ _log = logging.getLogger("tapewire")
 # Less than this in a whole --stall-timeout-s is a stall too.
 _PROGRESS_BYTES = 1024
 _SURPLUS_PATIENCE_S = 1.0
+_JOINED_BYTES = 64 << 10
+_MAX_PIPELINED = 256
 _CLOSE_TOO_BIG, _CLOSE_TRY_LATER = 1009, 1013
 
 
@@ -69,12 +71,15 @@ class _Corked:
     def write(self, data: bytes) -> None:
         if self.cycle is not None and self.cycle.response_started:
             self._head, self.cycle = data, None
-        else:
+        elif not self.is_closing():
             head, self._head = self._head, b""
-            self._transport.write(head + data)
+            if len(data) <= _JOINED_BYTES:
+                self._transport.write(head + data)
+            else:
+                self._transport.writelines([head, data])
 
     def close(self) -> None:
-        if self._head and not self.is_closing():
+        if self._head:
             self.write(b"")
         self._transport.close()
 
@@ -89,8 +94,16 @@ class HttpConnection(_Watched, HttpToolsProtocol):
             self._patience_s = min(self._patience_s, _SURPLUS_PATIENCE_S)
         self._phase: str | None = "headers"
         self._messages = 0
+        # Requests that others were pipelined behind. uvicorn would not tell them of a lost connection.
+        self._earlier: list[RequestResponseCycle] = []
         # The earlier reads of an unfinished head, and the read in hand.
         self._head_bytes = self._read_bytes = 0
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for cycle in self._earlier:
+            cycle.disconnected = True
+            cycle.message_event.set()
+        super().connection_lost(exc)
 
     def awaited(self) -> tuple[str, int] | None:
         cycle = self.cycle
@@ -138,6 +151,10 @@ class HttpConnection(_Watched, HttpToolsProtocol):
         if self.parser.should_upgrade():
             self.scope["method"] = self.parser.get_method().decode()
             return
+        if self.cycle is not None and not self.cycle.response_complete:
+            self._earlier = [cycle for cycle in (*self._earlier, self.cycle) if not cycle.response_complete]
+            if len(self._earlier) > _MAX_PIPELINED:
+                raise ResourceExhaustedError(f"over {_MAX_PIPELINED} requests are pipelined on one connection.")
         super().on_headers_complete()
         if self._surplus:
             self.scope["surplus"] = True  # type: ignore[typeddict-unknown-key]
@@ -175,7 +192,10 @@ class HttpConnection(_Watched, HttpToolsProtocol):
 
     def _turn_away(self, error: TapewireError) -> None:
         _log.info("request", extra={"fields": {"status": error.status, "code": error.code}})
-        if self.cycle is None or self.cycle.response_complete or not self.cycle.response_started:
+        # A problem must not pass for the answer to an earlier request, which may have run.
+        is_at_fault = self._phase == "body" and self.cycle is not None and not self.cycle.response_started
+        is_free = self.cycle is None or self.cycle.response_complete or is_at_fault
+        if is_free and all(cycle.response_complete for cycle in self._earlier):
             headers, body = problem_reply(error)
             lines = b"".join(b"%b: %b\r\n" % header for header in [*headers, (b"connection", b"close")])
             self.transport.write(STATUS_LINE[error.status] + lines + b"\r\n" + body)

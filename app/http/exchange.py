@@ -116,7 +116,7 @@ class Exchange:
         if len(data) <= _DECODED_AT_ONCE:
             return parse(bytes(data), kind, path_fields), ()
         reader = LongBody(memoryview(data), self._claim().add_decoded, as_parts)
-        return await in_turns(reader.read(kind, path_fields)), reader.parts
+        return await in_turns(reader.read(kind, path_fields), self.traffic.turn), reader.parts
 
     async def disconnect(self) -> None:
         while (await self.receive())["type"] != "http.disconnect":
@@ -153,13 +153,17 @@ class Exchange:
 
     async def _stream(self, chunks: Chunks) -> None:
         gone = asyncio.ensure_future(self.disconnect())
+        pieces = _gathered(() if self.scope["method"] == "HEAD" else chunks)
         try:
-            for chunk in _gathered(() if self.scope["method"] == "HEAD" else chunks):
-                await self.transmit({"type": "http.response.body", "body": chunk, "more_body": True})
-                await asyncio.sleep(0)
-                if gone.done():
+            while not gone.done():
+                async with self.traffic.turn:
+                    piece = next(pieces, None)
+                    await asyncio.sleep(0)
+                await self.transmit(
+                    {"type": "http.response.body", "body": piece or b"", "more_body": piece is not None}
+                )
+                if piece is None:
                     return
-            await self.transmit({"type": "http.response.body", "body": b""})
         finally:
             gone.cancel()
 

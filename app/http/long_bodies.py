@@ -31,16 +31,17 @@ _LONGEST_ESCAPE = len("\\u0000")
 _OBJECT_BYTES = {b",": 40, b"[": 128, b"{": 280, b'"': 32}
 
 
-async def in_turns(steps: Pausing[T]) -> T:
+async def in_turns(steps: Pausing[T], turn: asyncio.Lock) -> T:
     while True:
-        deadline = time.perf_counter() + _TURN_S
-        try:
-            while time.perf_counter() < deadline:
-                next(steps)
-        except StopIteration as done:
-            result: T = done.value
-            return result
-        await asyncio.sleep(0)
+        async with turn:
+            deadline = time.perf_counter() + _TURN_S
+            try:
+                while time.perf_counter() < deadline:
+                    next(steps)
+            except StopIteration as done:
+                result: T = done.value
+                return result
+            await asyncio.sleep(0)
 
 
 def decoded_bytes(text: bytes) -> int:

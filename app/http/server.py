@@ -72,13 +72,17 @@ class Server(uvicorn.Server):
         traffic.draining = True
         _log.info("draining", extra={"fields": {"in_flight": traffic.in_flight}})
         deadline = time.monotonic() + self._app.settings.shutdown_timeout_s
-        while traffic.in_flight and time.monotonic() < deadline and not self.force_exit:
+        while self._is_busy() and time.monotonic() < deadline and not self.force_exit:
             await asyncio.sleep(_DRAIN_POLL_S)
         self._watchman.cancel()
         for task in [*self.server_state.tasks] if traffic.in_flight else []:
             task.cancel()
         await super().shutdown(sockets)
         _log.info("stopped")
+
+    def _is_busy(self) -> bool:
+        unsent = (connection.transport.get_write_buffer_size() for connection in self.server_state.connections)
+        return bool(self._app.traffic.in_flight) or any(unsent)
 
     async def _look_over_connections(self) -> None:
         while True:

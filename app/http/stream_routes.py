@@ -6,6 +6,7 @@ from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
 
+from tapewire.app.actor import within
 from tapewire.app.http.claims import FREE_BYTES, Claim
 from tapewire.app.http.exchange import Exchange
 from tapewire.app.http.long_bodies import decoded_bytes
@@ -31,7 +32,10 @@ async def send_frame(exchange: Exchange) -> None:
     if len(frame) > FREE_BYTES:
         _require_room_to_decode(exchange.service, exchange.traffic, frame)
     answer = exchange.tenant.find(exchange.path["context"]).streams.receive(frame, exchange.query.get("scope"))
-    await exchange.send(answer if isinstance(answer, bytes) else await asyncio.shield(answer), frames.MEDIA_TYPE)
+    if not isinstance(answer, bytes):
+        await within(_finished(answer), None, exchange.disconnect)
+        answer = answer.result()
+    await exchange.send(answer, frames.MEDIA_TYPE)
 
 
 async def serve_socket(service: Service, traffic: Traffic, scope: Scope, receive: Receive, send: Send) -> None:
@@ -87,6 +91,10 @@ async def serve_socket(service: Service, traffic: Traffic, scope: Scope, receive
     finally:
         for task in owed:
             task.cancel()
+
+
+async def _finished(answer: asyncio.Task[bytes]) -> None:
+    await asyncio.shield(answer)
 
 
 def _require_room_to_decode(service: Service, traffic: Traffic, frame: frames.Bytes) -> None:

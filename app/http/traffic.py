@@ -1,5 +1,6 @@
 """What is passing through the service: the counts that limits, draining and /metrics read."""
 
+import asyncio
 from bisect import bisect_left
 from collections import Counter, defaultdict
 
@@ -27,6 +28,8 @@ class Traffic:
     def __init__(self) -> None:
         self.draining = False
         self.bodies = Bodies()
+        # Long bodies and replies take turns with this, so that many delay other requests no more than one does.
+        self.turn = asyncio.Lock()
         self.requests_by_tenant: defaultdict[str, int] = defaultdict(int)
         self.tallies: defaultdict[tuple[str, str, int], Tally] = defaultdict(Tally)
         self.connections = 0

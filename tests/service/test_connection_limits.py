@@ -231,6 +231,24 @@ def test_a_body_is_read_whatever_its_head_offers(url, headers):
         assert answer(reply_on(connection))["value"] == 8
 
 
+def test_requests_behind_a_lost_connection_end(url, http, caller):
+    caller.run(*ENDLESS)
+    read = frame(0, do("read", id="never"))
+    pipelined = head("GET", caller.path + "/tensors/never") + head("GET", "/healthz")
+    for sent in (pipelined, head("POST", caller.path + "/stream", len(read)) + read):
+        with connect(url) as connection:
+            connection.sendall(sent)
+            eventually(lambda: metric(http, "requests_in_flight") == 2)
+        eventually(lambda: metric(http, "requests_in_flight") == 1)
+
+
+@pytest.mark.parametrize(("count", "answered"), [(100, 100), (500, 0)])
+def test_pipelining_is_bounded(url, count, answered):
+    with connect(url) as connection:
+        connection.sendall(head("GET", "/healthz") * (count - 1) + head("GET", "/healthz", connection="close"))
+        assert connection.makefile("rb").read().count(b"HTTP/1.1 ") == answered
+
+
 def test_head_requests_and_fragmented_messages(url, http, caller):
     caller.run(op("Fill", [1], "x", shape=[100_000]))
     for path in ("/healthz", caller.path + "/tensors/x"):
