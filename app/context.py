@@ -1,7 +1,7 @@
 """A context's state: its engine, names, scopes and functions. Only its actor changes any of it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tapewire.app.scripts import Scripts
 from tapewire.app.settings import Settings
@@ -144,8 +144,10 @@ class Context:
     def draw(self) -> Handle:
         return Handle(KEY, new_key(), self.random.next_key())
 
-    def adopt(self, array: Array, leaving: Sequence[Handle]) -> Handle:
-        self.require("the tensor", array.nbytes, leaving)
+    def captured_keys(self) -> Iterable[int]:
+        return (capture.key for function in self.library.by_name.values() for capture in function.captures)
+
+    def adopt(self, array: Array) -> Handle:
         return self.engine.adopt(array)
 
     def keep(self, identity: Site, source: Handle) -> Handle:

@@ -53,7 +53,7 @@ class Values:
     def conclude(self) -> None:
         for handle in self._handles:
             if handle.error is not None:
-                raise handle.error
+                raise handle.error.with_fields()
         self._deliver([handle.array for handle in self._handles])
 
     def close(self) -> None:
@@ -80,7 +80,7 @@ class Drain:
 
     def conclude(self) -> None:
         if failure := self._lane.take_failure(self._epoch):
-            raise failure
+            raise failure.with_fields()
 
     def close(self) -> None:
         if self._drained is not None:

@@ -79,7 +79,7 @@ class Engine:
     def cancel_unwanted(self, lane: "Lane") -> None:
         """Ends the work of a lane that is going away, except what a variable or someone else awaits."""
         unwanted: set[Node] = set()
-        for node in reversed(self.scheduler.pending.values()):
+        for node in reversed(self.scheduler.pending.values()) if lane.pending else ():
             if node.lane is lane and not node.updates:
                 read = any(not f.done() for handle in node.outputs for f in self._readers.get(handle, ()))
                 needed = any(w not in unwanted for handle in node.produced() for w in handle.waiters or ())

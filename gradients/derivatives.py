@@ -92,9 +92,10 @@ def derive(space: Workspace, command: commands.Derivative) -> Steps[Derived]:
             # Always a new tensor, as one rule's result may be another's; and one that fails if a target does.
             operands = ("_After", value, token) if token else ("Identity", value)
             results.append(value and space.dispatcher.op(*operands))
-    nulls = [name for name, result in zip(ids, results, strict=True) if not result and name in space.names.bound]
-    named = {name: result for name, result in zip(ids, results, strict=True) if result}
-    space.bind_results(list(named), list(named.values()), nulls)
+        # Before the block ends, as that may sweep the other tapes of whatever no name leads to.
+        nulls = [name for name, result in zip(ids, results, strict=True) if not result and name in space.names.bound]
+        named = {name: result for name, result in zip(ids, results, strict=True) if result}
+        space.bind_results(list(named), list(named.values()), nulls)
     for handle in filter(None, found):
         handle.drop()
     return Derived(ids, results, reasons)

@@ -1,7 +1,7 @@
 """The tapes of one scope, by id."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from tapewire.executor.buffers import Ledger
@@ -17,7 +17,10 @@ _serial = itertools.count(1)
 
 
 class Tapes:
-    def __init__(self, names: Names, dispatcher: Dispatcher, ledger: Ledger | None) -> None:
+    def __init__(
+        self, names: Names, dispatcher: Dispatcher, ledger: Ledger | None, captured: Callable[[], Iterable[int]]
+    ) -> None:
+        """`captured` gives the keys of tensors that functions can still use, with or without a name."""
         self.by_id: dict[str, Tape] = {}
         self.recording: list[Tape] = []
         # Dead entries are swept out whenever a tape has doubled, so recording itself counts nothing.
@@ -25,6 +28,7 @@ class Tapes:
         self._names = names
         self._dispatcher = dispatcher
         self._ledger = ledger
+        self._captured = captured
         self._charged = 0
 
     def start(self, name: str | None, watched: Iterable[Handle], persistent: bool) -> str:
@@ -94,10 +98,8 @@ class Tapes:
         tapes = [tape for tape in self.by_id.values() if not tape.spent]
         tables = [self._names.bound, self._names.parent.bound if self._names.parent else {}]
         if tapes:
-            sweep(
-                tapes,
-                (named.key for table in tables for named in table.values() if not isinstance(named, Refused)),
-            )
+            named = (x.key for table in tables for x in table.values() if not isinstance(x, Refused))
+            sweep(tapes, itertools.chain(named, self._captured()))
         # Counting the names as weight keeps the sweeps' cost in proportion to the recording.
         floor = _FIRST_SWEEP_BYTES + 512 * sum(map(len, tables))
         self.sweep_at = max([floor, *(2 * tape.weight for tape in tapes)])

@@ -29,7 +29,7 @@ class Workspace:
     ) -> None:
         self.dispatcher = Dispatcher(backend)
         self.names = names
-        self.tapes = Tapes(names, self.dispatcher, ledger)
+        self.tapes = Tapes(names, self.dispatcher, ledger, surroundings.captured_keys)
         self.surroundings = surroundings
 
     def op(self, command: commands.Op) -> Bound:
@@ -88,6 +88,9 @@ class Workspace:
             seed = site.attrs["seed"]
             inputs = [self.surroundings.draw() if seed is None else Handle(KEY, CONSTANT_KEY, seeded_key(seed))]
         self.dispatcher.prepare(binding, inputs)
+        for position, spec, array in binding.constants:
+            if spec.large:  # a view could keep it, so it must be counted like any tensor
+                inputs[position] = self.surroundings.adopt(array)
         if variables:
             updates = tuple((i, i) for i in range(len(variables)))
             for variable, value in zip(variables, self.dispatcher.backend.apply(site, inputs, updates), strict=True):
@@ -142,7 +145,9 @@ class Workspace:
         (name,) = names.for_outputs(None if command.id is None else [command.id], 1, "a tensor")
         leaving = names.held_by([name])
         if command.source is None:
-            handle = self.surroundings.adopt(read_literal(command) if data is None else data, leaving)
+            array = read_literal(command) if data is None else data
+            self.surroundings.require("the tensor", array.nbytes, leaving)
+            handle = self.surroundings.adopt(array)
         else:
             handle = self._copy(command, leaving)
         if names is not self.names and name in self.names.bound:

@@ -6,7 +6,7 @@ and a call writes all its variables or none.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from tapewire.executor.dispatcher import Dispatcher
@@ -58,7 +58,10 @@ class Surroundings(Protocol):
     def draw(self) -> Handle:
         """The next key of the random stream."""
 
-    def adopt(self, array: Array, leaving: Sequence[Handle]) -> Handle: ...
+    def adopt(self, array: Array) -> Handle: ...
+
+    def captured_keys(self) -> Iterable[int]:
+        """Of all the tensors and variables that functions hold."""
 
     def keep(self, identity: Site, source: Handle) -> Handle:
         """A copy that belongs to the context, and so outlasts the scope that asks for it."""
@@ -102,7 +105,10 @@ class Trace:
         stream.advance(self.dispatcher.op("AddV2", key, NEXT_DRAW))
         return key
 
-    def adopt(self, array: Array, leaving: Sequence[Handle]) -> Handle:
+    def captured_keys(self) -> Iterable[int]:
+        return (local.key for local in self._locals.values())
+
+    def adopt(self, array: Array) -> Handle:
         return self.dispatcher.op("Identity", Handle(spec_of(array), CONSTANT_KEY, array))
 
     def keep(self, identity: Site, source: Handle) -> Handle:

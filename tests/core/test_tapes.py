@@ -99,3 +99,19 @@ def test_both_modes_give_the_jacobian_and_an_outer_tape_sees_it(caller, rows, co
     np.testing.assert_allclose(
         derivatives(caller, "gradient", "j", "x", tape="outer")[0][0], m.T @ (y * m.sum(1)[:, None])
     )
+
+
+def test_a_sweep_spares_what_only_a_function_still_holds(caller):
+    caller.run(do("tensor", id="x", value=3), do("tape", id="t", watch="x"), op("Square", ["x"], "k"))
+    caller.run(do("function", name="f", params="a", expr="a * k"), do("release", ids="k"))
+    caller.stats()
+    caller.run(op("Call", ["x"], "y", function="f"))
+    assert derivatives(caller, "gradient", "y", "x")[0] == [27]
+
+
+def test_a_sweep_spares_a_gradient_that_is_about_to_be_named(caller):
+    caller.run(do("tensor", id="x", value=3), op("Fill", [1], "data", shape=[8000]), do("tape", id="outer", watch="x"))
+    caller.run(do("tape", id="t", watch=["x", "data"]), *[op("Sin", ["data"], "data")] * 9, op("Pow", ["x", 3], "y"))
+    caller.stats()
+    assert derivatives(caller, "gradient", "y", "x", outputs="g")[0] == [27]
+    assert derivatives(caller, "gradient", "g", "x", tape="outer")[0] == [18]
