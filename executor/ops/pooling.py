@@ -128,7 +128,7 @@ define(
     _max_pool,
     attrs=_MOVES,
     dtypes=numbers,
-    cost=lambda site: _cost(site, site.inputs[0], 0.6),
+    cost=lambda site: _cost(site, site.inputs[0], 0.3),
     split=by_images(0),
 )
 define(
@@ -139,7 +139,7 @@ define(
     lambda site: _by_blocks(site, site.inputs[0], _average),
     attrs=_MOVES,
     dtypes=fractions,
-    cost=lambda site: _cost(site, site.inputs[0], 0.8),
+    cost=lambda site: _cost(site, site.inputs[0], 0.5),
     split=by_images(0),
 )
 define(
@@ -149,7 +149,7 @@ define(
     lambda gradients, images, pooled, **_: images,
     lambda site: _by_blocks(site, site.inputs[1], _scatter, zeroed=True),
     attrs=_MOVES,
-    cost=lambda site: _cost(site, site.inputs[1], 2),
+    cost=lambda site: _cost(site, site.inputs[1], 1.3),
     split=by_images(0, 1, 2),
 )
 define(
@@ -159,7 +159,7 @@ define(
     lambda values, images, pooled, **_: pooled,
     lambda site: _by_blocks(site, site.inputs[1], _gather),
     attrs=_MOVES,
-    cost=lambda site: _cost(site, site.inputs[1], 2),
+    cost=lambda site: _cost(site, site.inputs[1], 1.3),
     split=by_images(0, 1, 2),
 )
 define(
@@ -169,6 +169,6 @@ define(
     lambda gradients, shape, **_: gradients.with_shape(shape),
     lambda site: _by_blocks(site, site.outputs[0], _spread, zeroed=True),
     attrs={**_MOVES, "shape": attrs.integers(0)},
-    cost=lambda site: _cost(site, site.outputs[0], 1.5),
+    cost=lambda site: _cost(site, site.outputs[0], 0.7),
     split=by_images(0),
 )

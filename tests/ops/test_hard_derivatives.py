@@ -1,5 +1,7 @@
 """Values, gradients and Hessians where formulas lose them, to a relative tolerance, against mpmath."""
 
+import functools
+
 import mpmath as mp
 import numpy as np
 import pytest
@@ -105,8 +107,18 @@ def test_unary_ops(driver, name, dtype):
         assert_agree(found, expected[order], dtype, order)
 
 
+@functools.cache
+def _exp(x, _digits):
+    return mp.exp(x)
+
+
+@functools.cache
+def _log(x, _digits):
+    return mp.log(x)
+
+
 def log_sum_exp(*x):
-    return mp.log(sum(map(mp.exp, x)))
+    return _log(sum(_exp(v, mp.mp.dps) for v in x), mp.mp.dps)
 
 
 SPREADS = [(0, 0, 0), (0, -40, -50), (-30, 0, -60), (20, -20, 0), (1e4, 1e4 + 1, 1e4 - 30), (-700, 0, 3), (5, 4, -40)]
@@ -139,7 +151,7 @@ FORMULAS = {
     ),
     "mean(x)": (lambda *x: sum(x) / len(x), [(9e37,) * 5, (1e-300, 3e-300)]),
     "logsumexp(x)": (log_sum_exp, SPREADS),
-    "softmax(x)[0]": (lambda *x: mp.exp(x[0] - log_sum_exp(*x)), SPREADS[1:]),
+    "softmax(x)[0]": (lambda *x: _exp(x[0], mp.mp.dps) / sum(_exp(v, mp.mp.dps) for v in x), SPREADS[1:]),
     "log_softmax(x)[0]": (lambda *x: x[0] - log_sum_exp(*x), SPREADS),
     "log_softmax(x)[1]": (lambda *x: x[1] - log_sum_exp(*x), SPREADS),
     "log(sigmoid(x[0]))": (lambda a: mp.log(sigmoid(a)), [(0,), (3,)]),
@@ -151,7 +163,7 @@ FORMULAS = {
 def differences(function, point):
     """With this many digits, plain differences are exact to float64 at any scale."""
     with mp.workdps(1000 if point.dtype == float else 200):
-        x = exact(point)
+        x, function = exact(point), functools.cache(function)
         steps = [(abs(v) or float(np.finfo(point.dtype).tiny) ** 0.5) * mp.mpf(2) ** -100 for v in x]
 
         def slope(f, i):

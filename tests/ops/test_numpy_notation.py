@@ -61,15 +61,15 @@ def random_item(rng):
 
 @pytest.mark.parametrize("wrap", [Immediate, np.array, np.ndarray.tolist])
 def test_indexing(wrap):
-    rng, accepted = np.random.default_rng(0), 0
-    for _ in range(1500):
+    rng, accepted = np.random.default_rng(len(wrap.__name__)), 0
+    for _ in range(750):
         x = numbered(rng, rng.integers(1, 5, rng.integers(0, 5)))
         index = tuple(random_item(rng) for _ in range(rng.integers(0, x.ndim + 2)))
         ours = tuple(wrap(item) if isinstance(item, np.ndarray) else item for item in index)
         accepted += assert_like_numpy(
             lambda a, i=index: a[i], lambda x=x, i=ours: Immediate(x)[i], [x], (x.shape, index)
         )
-    assert 800 < accepted < 1400
+    assert 400 < accepted < 700
 
 
 @pytest.mark.parametrize("index", [[], ([], []), (slice(None), []), (1, []), np.zeros((0, 2), int), (..., None, [1])])

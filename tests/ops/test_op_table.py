@@ -32,12 +32,12 @@ def assert_close(found, expected, context=None):
         assert (a.dtype, a.shape) == (b.dtype, b.shape), context
         if np.array_equal(a, b):
             continue
-        if a.dtype.kind == "f":
-            scale = np.abs(b[np.isfinite(b)]).max(initial=1.0)
-            tolerance = TOLERANCES[a.dtype.name]
-            np.testing.assert_allclose(a, b, tolerance, tolerance * float(scale) / 4, err_msg=repr(context))
-        else:
-            np.testing.assert_array_equal(a, b, repr(context))
+        assert a.dtype.kind == "f", (context, a, b)
+        rtol = TOLERANCES[a.dtype.name]
+        atol = rtol * float(np.abs(b).max(initial=1.0, where=np.isfinite(b))) / 4
+        with np.errstate(invalid="ignore"):
+            if not np.abs(a - b).max() <= atol:  # several times quicker on large arrays
+                np.testing.assert_allclose(a, b, rtol, atol, err_msg=repr(context))
 
 
 def expected_of(name, sample, arrays, dtype):
