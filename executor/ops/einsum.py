@@ -17,6 +17,8 @@ from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError, s
 
 _MAX_OPERANDS = 64
 _MAX_EQUATION = 4096
+# Planning runs on the event loop. Past this many operands it tries only the pairs with the last one.
+_FEW_OPERANDS = 8
 # A product on the way may be this large, or four times the largest operand or result.
 _SCRATCH_BYTES = 256 << 20
 # The axes that `...` stands for get letters from here on, where there are thousands in a row.
@@ -110,7 +112,9 @@ def _plan(equation: Equation) -> tuple[list[str], list[_Step]]:
 
     while len(terms) > 1:
         uses = "".join(terms) + equation.result
-        best = min(itertools.starmap(step, itertools.combinations(range(len(terms)), 2)), key=growth)
+        last = len(terms) - 1
+        pairs = itertools.combinations(range(last + 1), 2) if last < _FEW_OPERANDS else ((i, last) for i in range(last))
+        best = min(itertools.starmap(step, pairs), key=growth)
         del terms[best.second], terms[best.first]
         terms.append(best.batch + best.rows + best.columns)
         steps.append(best)

@@ -39,7 +39,9 @@ def cumsum(x, axis=0, exclusive=False, reverse=False):
 
 
 def product(a, b, transpose_a=False, transpose_b=False, adj_x=False, adj_y=False):
-    return np.einsum("...ij,...jk", a.mT if transpose_a or adj_x else a, b.mT if transpose_b or adj_y else b)
+    return np.einsum(
+        "...ij,...jk", a.mT if transpose_a or adj_x else a, b.mT if transpose_b or adj_y else b, optimize=True
+    )
 
 
 def each_matrix(function, *stacks):
@@ -107,7 +109,7 @@ def _by_pixels(x, window, strides, padding, channels, function):
 
 def conv2d(x, filters, strides=(1, 1, 1, 1), padding="VALID"):
     def window(part, taps):
-        return np.einsum("nhwc,hwco->no", part.astype(float), filters[taps])
+        return np.tensordot(part.astype(float), filters[taps], 3)
 
     return _by_pixels(x, filters.shape[:2], strides, padding, filters.shape[3], window)
 

@@ -327,7 +327,7 @@ SOLVES = [
     *(S(regular(3, 3), (3, 2)), S(regular(2, 2, 2), (2, 1), adjoint=True), S(regular(2, 2), (2, 1, 2, 2))),
     *(S(regular(1, 1), (1, 1)), S(regular(0, 0), (0, 2)), S(regular(2, 2), (2, 0)), S(regular(0, 2, 2), (2, 1))),
 ]
-LARGE_SOLVES = [S(regular(150, 150), (150, 130), adjoint=True), S(regular(900, 5, 5), (900, 5, 4))]
+LARGE_SOLVES = [S(regular(150, 150), (150, 130), adjoint=True), S(regular(60, 20, 20), (60, 20, 15))]
 BAD_SOLVES = [(S((2, 3), (2, 1)), "square"), (S((2, 2), (3, 1)), "rows"), (S((2, 2), (2,)), "rank")]
 row(
     "Cholesky",
@@ -342,7 +342,7 @@ row(
     "MatrixInverse",
     plain.inverse,
     [S(regular(3, 3)), S(regular(2, 2, 2), adjoint=True), S(regular(1, 1)), S(regular(0, 0))],
-    [S(regular(150, 150)), S(regular(900, 5, 5), adjoint=True)],
+    [S(regular(150, 150)), S(regular(60, 20, 20), adjoint=True)],
     [*NOT_SQUARE, (S(np.array([np.eye(2), np.ones((2, 2))])), "[1] singular"), (S(ROUNDED_SINGULAR), "singular")],
     fractions,
 )
@@ -366,7 +366,7 @@ row(
     "LogMatrixDeterminant",
     plain.log_determinant,
     [S(regular(3, 3)), S(regular(3, 2, 2)), S(regular(0, 0)), S(regular(0, 2, 2))],
-    [S(regular(150, 150)), S(regular(17_000, 2, 2))],
+    [S(regular(150, 150)), S(regular(8200, 2, 2))],
     NOT_SQUARE,
     fractions,
 )

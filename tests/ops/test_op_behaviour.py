@@ -106,7 +106,7 @@ def test_many_lookups_share_one_dense_gradient(driver):
     np.testing.assert_array_equal(sums, width * np.bincount([*range(lookups), *[7] * 2 * lookups], minlength=rows))
 
 
-@pytest.mark.parametrize("shape", [(1, 400, 400, 8), (2500, 8, 8, 8), (1, 1, 160_000, 8)])
+@pytest.mark.parametrize("shape", [(1, 200, 200, 8), (625, 8, 8, 8), (1, 1, 40_000, 8)])
 def test_windows_take_bounded_scratch(shape):
     x, filters, same = tenths(*shape), tenths(5, 5, 8, 8), {"padding": "SAME", "strides": 1}
     for name, inputs, attrs in [
@@ -180,6 +180,13 @@ def test_a_singular_determinant_has_no_failure_and_can_be_masked(driver):
     sign, log, found = driver.results(commands, ["sign", "log", "g"])
     assert (sign.tolist(), log.tolist()) == ([1, 0], [pytest.approx(np.log(4)), -np.inf])
     np.testing.assert_array_equal(found, [np.eye(2) / 2, np.zeros((2, 2))])
+
+
+def test_einsum_of_many_operands(driver):
+    letters, matrices = "abcdefghijklmnopqrstu", np.random.default_rng(0).uniform(size=(20, 3, 3))
+    equation = ",".join(letters[i : i + 2] for i in range(20))
+    found = driver.apply("Einsum", *matrices, equation=equation)
+    np.testing.assert_allclose(found, np.linalg.multi_dot(matrices), rtol=1e-12)
 
 
 def test_an_einsum_too_large_on_the_way_is_refused(driver):

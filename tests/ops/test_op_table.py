@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from op_driver import applied, literal, named, stored
+from op_driver import Driver, applied, literal, named, stored
 from op_table import DTYPES, TABLE
 from support import do, op, problem
 
@@ -24,6 +24,14 @@ differentiable_ops = pytest.mark.parametrize(
     "name", [name for name in TABLE if OPS[name].differentiable and not OPS[name].updates]
 )
 _fresh = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def driver(strict_http):
+    """One context for the whole table, which saves two requests a test."""
+    context = Driver(strict_http)
+    yield context
+    strict_http.delete(context.path)
 
 
 def assert_close(found, expected, context=None):
@@ -119,7 +127,9 @@ def test_invalid_inputs(driver, name):
 
 def large_cases(name):
     row = TABLE[name]
-    for dtype in [d for d in map(np.dtype, ("float32", "int32")) if row.gives(d) is not None] or [np.dtype(bool)]:
+    # An op that casts integers to floats runs the same kernel for both.
+    kept = [dtype for dtype in map(np.dtype, ("float32", "int32")) if row.gives(dtype) is not None]
+    for dtype in [d for d in kept if d.kind == "f" or row.gives(d).kind != "f"] or [np.dtype(bool)]:
         for sample in row.large if dtype.kind != "i" else row.large[:1]:
             yield sample, dtype, sample.arrays(row, dtype)
 
@@ -186,7 +196,7 @@ def test_checker_passes_to_third_order(driver, name):
         arrays = sample.arrays(row, float)
         sources, site = sources_of(name, sample, arrays), site_of(name, sample, arrays)
         xs, targets, body = forward_body(name, sample, arrays)
-        if not sources:
+        if not sources or site.outputs[0].size == 0:  # empty results have no derivatives to compare
             continue
         if row.symmetric:
             perm = [*range(arrays[0].ndim - 2), -1, -2]
