@@ -7,13 +7,19 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+import numpy as np
+
+from tapewire.executor.buffers import aligned_bytes
 from tapewire.executor.compiler import policy
-from tapewire.executor.compiler.loops import Body
 from tapewire.executor.compiler.native import pacing
 from tapewire.executor.compiler.plan import Plan
-from tapewire.executor.kernels import Budget, Outs, Work
+from tapewire.executor.kernels import Budget, Outs, Routine, Work
 from tapewire.wire.dtypes import Array
+
+if TYPE_CHECKING:
+    from tapewire.executor.compiler.native.routine import NativePlan
 
 _log = logging.getLogger("tapewire")
 
@@ -35,15 +41,15 @@ class Tiers:
             plain.overwrites,
             plain.simple,
         )
-        self._native: Body | None = None
+        self._native: NativePlan | None = None
         self._spent_s = 0.0
         self._offered = False
 
-    def current(self) -> "Body | Tiers":
+    def current(self) -> Routine:
         if not self._offered and policy.current_mode() == "always":
             self._offered = True
             self.compile(only_if_faster=False)
-        return self._native or (self.plain if self._offered else self)
+        return self._native or self
 
     def fused_ops(self) -> list[list[str]]:
         return self._native.fused_ops() if self._native else []
@@ -51,17 +57,34 @@ class Tiers:
     def call(self, inputs: Sequence[Array]) -> list[Array]:
         start = time.perf_counter()
         results = self.plain.call(inputs)
-        self._count(start)
+        self._count(time.perf_counter() - start + _PER_CALL_S)
         return results
 
     def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
-        start = time.perf_counter()
-        results = yield from self.plain.run(inputs, outs, arena, budget)
-        self._count(start)
+        """A long loop earns its code as it runs, and then starts over: until it ends, the inputs are untouched."""
+        work, start = self.plain.run(inputs, outs, arena, budget), time.perf_counter()
+        try:
+            parts = next(work)
+            while True:
+                if parts is None:
+                    self._count(time.perf_counter() - start)
+                    start = time.perf_counter()
+                    if self._native and _can_take_over(self._native, inputs, outs, budget):
+                        work.close()
+                        return (yield from self._native.run(inputs, outs, aligned_bytes(self._native.scratch), budget))
+                try:
+                    yield parts
+                except Exception as error:
+                    parts = work.throw(error)
+                else:
+                    parts = next(work)
+        except StopIteration as done:
+            results: list[Array] = done.value
+        self._count(time.perf_counter() - start + _PER_CALL_S)
         return results
 
-    def _count(self, start: float) -> None:
-        self._spent_s += time.perf_counter() - start + _PER_CALL_S
+    def _count(self, seconds: float) -> None:
+        self._spent_s += seconds
         if self._spent_s >= _HOT_S and not self._offered and policy.current_mode() == "hot":
             self._offered = True
             BACKGROUND.offer(self)
@@ -78,6 +101,13 @@ class Tiers:
             _log.debug("a plan of %d steps is not compiled: %s", len(self.plain.graph.steps), reason)
         except Exception:
             _log.exception("a plan of %d steps failed to compile", len(self.plain.graph.steps))
+
+
+def _can_take_over(native: "NativePlan", inputs: Sequence[Array], outs: Outs, budget: Budget) -> bool:
+    """Only a wholly native plan is so much faster that the work done so far does not matter."""
+    pairs = ((i, k) for k, out in enumerate(outs) if out is not None for i in range(len(inputs)))
+    shared = {(i, k) for i, k in pairs if np.may_share_memory(inputs[i], outs[k])}
+    return native.program.wholly_native and native.scratch <= budget.nbytes and shared <= set(native.overwrites)
 
 
 class _Background:

@@ -27,6 +27,8 @@ class Builder:
         self.items: list[Tensor | Write | Task] = []
         self.host = host
         self.origin = -1
+        # For a tensor assembled from its every n-th slices along an axis: by (tensor, axis, n), those slices.
+        self.strands: dict[tuple[Tensor, int, int], list[Tensor]] = {}
         self._stretch = stretch
         self._formulas = 0
         self._floor = self._top = 0

@@ -8,6 +8,8 @@ from tapewire.executor.compiler.native.values import Value, literal, suffix, typ
 from tapewire.wire.dtypes import BOOL, DTYPES, INT64, DType
 
 _BYTE = DTYPES["uint8"]
+# Up to this stride, moving the whole span and shuffling it beats a gather or a scatter.
+NEAR_STRIDE = 4
 
 
 class Module:
@@ -98,6 +100,9 @@ class Function:
         if lanes > 1 and stride == -1:
             mask = mask and mask.spread(lanes).shuffled(backwards)
             return self.load(self.at(pointer, 1 - lanes, dtype), dtype, lanes, mask).shuffled(backwards)
+        if lanes > 1 and 1 < stride <= NEAR_STRIDE:
+            mask = _spaced((mask or self.constant(1, BOOL)).spread(lanes), stride)
+            return self.load(pointer, dtype, mask.lanes, mask).shuffled(range(0, lanes * stride, stride))
         if lanes > 1 and stride != 1:
             return self.gather(pointer, self.steps(stride, lanes), dtype, mask)
         kind = type_name(dtype, lanes)
@@ -124,7 +129,10 @@ class Function:
         if value.dtype == BOOL:
             value = value.converted("zext", _BYTE)
         lanes, kind = value.lanes, suffix(value.dtype, value.lanes)
-        if lanes > 1 and stride != 1:
+        if lanes > 1 and 1 < stride <= NEAR_STRIDE:
+            mask = _spaced((mask or self.constant(1, BOOL)).spread(lanes), stride)
+            self.store(pointer, _spaced(value, stride), mask)
+        elif lanes > 1 and stride != 1:
             pointers = f"<{lanes} x ptr> {self.at(pointer, self.steps(stride, lanes), value.dtype)}"
             mask = (mask or self.constant(1, BOOL)).spread(lanes)
             self.call("void", f"llvm.masked.scatter.{kind}.v{lanes}p0", value, pointers, "i32 1", mask)
@@ -174,6 +182,12 @@ class Function:
         counter.set(following)
         self.branch(following < stop, body, end)
         self.emit(f"{end}:")
+
+
+def _spaced(x: Value, stride: int) -> Value:
+    """The lanes `stride` apart with zeros between, in a vector whose length is a power of two."""
+    positions = range(x.lanes << (stride - 1).bit_length())
+    return x.shuffled([x.lanes if i % stride else min(i // stride, x.lanes) for i in positions])
 
 
 class Cell:

@@ -4,8 +4,9 @@ import functools
 import itertools
 import math
 
-from tapewire.executor.compiler.native.affine import Affine, along, dense, fixed
+from tapewire.executor.compiler.native.affine import Affine, Index, along, dense, fixed
 from tapewire.executor.compiler.native.builder import Builder
+from tapewire.executor.compiler.native.ir import NEAR_STRIDE
 from tapewire.executor.compiler.native.lowering import rule, total
 from tapewire.executor.compiler.native.tensors import Tensor
 from tapewire.executor.ops.record import Site
@@ -22,7 +23,7 @@ _SHORT_CUMSUM = 64
 
 
 def _ranges(shape: Shape, index: tuple[slice, ...]) -> list[range]:
-    return [range(size)[part] for size, part in itertools.zip_longest(shape, index, fillvalue=slice(None))]  # type: ignore
+    return [range(size)[index[axis]] if axis < len(index) else range(size) for axis, size in enumerate(shape)]
 
 
 @rule("Identity", "StopGradient", "_After", "Reshape", "ExpandDims", "Squeeze", moves=True)
@@ -45,9 +46,12 @@ def _transpose(b: Builder, site: Site, x: Tensor) -> Tensor:
     return permuted(b, x, list(site.attrs["perm"] or reversed(range(len(x.shape)))))
 
 
+def _index(ranges: list[range]) -> Index:
+    return tuple(along(axis, len(ranges), part.step * (len(part) > 1), part[0]) for axis, part in enumerate(ranges))
+
+
 def _cut(b: Builder, x: Tensor, ranges: list[range]) -> Tensor:
-    index = tuple(along(axis, len(ranges), part.step * (len(part) > 1), part[0]) for axis, part in enumerate(ranges))
-    return b.view(x, tuple(map(len, ranges)), index)
+    return b.view(x, tuple(map(len, ranges)), _index(ranges))
 
 
 @rule("Slice", "StridedSlice", "ReverseV2", moves=True)
@@ -105,12 +109,34 @@ def _slice_add(b: Builder, site: Site, base: Tensor, addend: Tensor) -> Tensor |
     if not _worth_a_pass(base, addend):
         return None
     addend = b.broadcast(addend, tuple(map(len, ranges)))
-    if any(abs(part.step) > 1 and len(part) > 1 for part in ranges):
-        index = [along(axis, len(ranges), part.step, part[0]) for axis, part in enumerate(ranges)]
-        return b.map("AddV2", base, b.combine("AddV2", addend, base.shape, dense(base.shape).of(index, len(ranges))))
+    strided = [axis for axis, part in enumerate(ranges) if abs(part.step) > 1 and len(part) > 1]
+    if not strided:
+        return _added_into(b, base, addend, ranges)
+    if len(strided) == 1 and abs(ranges[strided[0]].step) <= NEAR_STRIDE:
+        return _added_into_strand(b, base, addend, ranges, strided[0])
+    return b.map(
+        "AddV2", base, b.combine("AddV2", addend, base.shape, dense(base.shape).of(_index(ranges), len(ranges)))
+    )
+
+
+def _added_into(b: Builder, base: Tensor, addend: Tensor, ranges: list[range]) -> Tensor:
     inside, placed = _embedded(b, addend, base.shape, ranges)
     added = b.map("AddV2", base, placed)
     return added if inside is None else b.map("SelectV2", inside, added, base)
+
+
+def _added_into_strand(b: Builder, base: Tensor, addend: Tensor, ranges: list[range], axis: int) -> Tensor:
+    """A slice of step n is a run of neighbours in one of the n strands `base[i::n]`."""
+    part, count = ranges[axis], abs(ranges[axis].step)
+    cuts = [_ranges(base.shape, (*[slice(None)] * axis, slice(i, None, count))) for i in range(count)]
+    strands = list(b.strands.get((base, axis, count)) or (_cut(b, base, cut) for cut in cuts))
+    (first, chosen), step = divmod(part[0], count), part.step // count
+    within = [*ranges[:axis], range(first, first + step * len(part), step), *ranges[axis + 1 :]]
+    strands[chosen] = _added_into(b, strands[chosen], addend, within)
+    targets = [dense(base.shape).of(_index(cut), len(cut)) for cut in cuts]
+    result = b.assemble(base.shape, list(zip(strands, targets, strict=True)))
+    b.strands[result, axis, count] = strands
+    return result
 
 
 def checked_indices(b: Builder, x: Tensor, size: int, lowest: float = 0) -> Tensor:

@@ -1,18 +1,23 @@
 """Lowering rules of the matrix products."""
 
+import functools
 import math
 
+from tapewire.executor.compiler.native.affine import along, fixed
 from tapewire.executor.compiler.native.builder import Builder
 from tapewire.executor.compiler.native.lower_moves import permuted
 from tapewire.executor.compiler.native.lowering import rule, total
 from tapewire.executor.compiler.native.products import Product
 from tapewire.executor.compiler.native.tensors import Tensor
+from tapewire.executor.ops.einsum import distinct, read_equation
 from tapewire.executor.ops.record import Site
 
 # In multiplications. BLAS wins beyond these, and sooner where it has kernels tuned for narrower vectors.
 _TINY = 256
 _MOST_WITH_WIDE_VECTORS = 1 << 30
 _MOST = 1 << 21
+_BLAS_CALL_COST = 10_000
+_SMALL_EINSUM = 1 << 15
 
 
 @rule("MatMul", "BatchMatMulV2")
@@ -33,7 +38,25 @@ def _product(b: Builder, site: Site, left: Tensor, right: Tensor) -> Tensor | No
         return b.map("AddV2", terms, 0) if depth == 1 else total(b, terms, [len(terms.shape) - 2])
     left, right = b.broadcast(left, (*batch, rows, depth)), b.broadcast(right, (*batch, depth, columns))
     product = Product(result.dtype, tuple(batch), rows, depth, columns, left.detail.steps, right.detail.steps, b.host)
+    if product.cost > site.cost + _BLAS_CALL_COST:  # few rows do not repay the packing
+        return None
     return b.task(product, [left, right], [result])[0]
+
+
+@rule("Einsum")
+def _einsum(b: Builder, site: Site, *inputs: Tensor) -> Tensor | None:
+    """As one loop over all the labels, if that is small or no longer than a pass over an operand."""
+    equation = read_equation(site.attrs["equation"], site.inputs)
+    labels = distinct(equation.result + "".join(equation.terms))
+    shape, rank = tuple(equation.shape(labels)), len(labels)
+    if math.prod(shape) > max(_SMALL_EINSUM, *(x.size for x in site.inputs + site.outputs)):
+        return None
+    factors = []
+    for x, term in zip(inputs, equation.terms, strict=True):
+        axes = map(labels.index, term)
+        factors.append(b.view(x, shape, tuple(fixed(0, rank) if n == 1 else along(next(axes), rank) for n in x.shape)))
+    terms = functools.reduce(functools.partial(b.map, "Mul"), factors)
+    return total(b, terms, range(len(equation.result), rank)) if rank > len(equation.result) else terms
 
 
 def _flipped(b: Builder, x: Tensor) -> Tensor:

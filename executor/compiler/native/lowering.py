@@ -13,7 +13,7 @@ from tapewire.executor.ops.record import Site
 from tapewire.executor.ops.reductions import accumulator, reduced_axes, reduced_count
 from tapewire.wire.dtypes import FLOAT16, FLOAT64
 
-# Called as `rule(builder, site, *inputs)`. It declines by returning None, before it has built anything.
+# Called as `rule(builder, site, *inputs)`. It declines by returning None.
 Rule: TypeAlias = Callable[..., Tensor | Sequence[Tensor] | None]
 RULES: dict[str, Rule] = {}
 # The ops that only move elements, and so can take float16.

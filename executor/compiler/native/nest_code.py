@@ -16,7 +16,7 @@ from tapewire.wire.dtypes import INT32, INT64
 _INLINE_WEIGHT = 600
 _INLINE_VECTORS = 24
 # A long row has a second copy of its body, with no masks, for the vectors that need none.
-_TWO_BODIES_VECTORS = 8
+_TWO_BODIES_VECTORS = 3
 _TWO_BODIES_TERMS = 200
 # A long float sum is added up in blocks of this many vectors, which keeps its rounding errors small.
 _BLOCK_VECTORS = 256
@@ -68,6 +68,9 @@ class _Emitter:
         del self._indices[axis:]
         for sink in reductions:
             total = self._totals.pop(sink).get()
+            if nest.affines[sink.access.position].steps[-1]:
+                self._put(sink, total, self._lanes_in_row())
+                continue
             while total.lanes > 1:
                 half = total.lanes // 2
                 total = self._combined(sink, total.shuffled(range(half)), total.shuffled(range(half, 2 * half)))
@@ -76,6 +79,8 @@ class _Emitter:
     def _first_reduced(self, sink: Sink) -> int:
         """The axis from which on the target stays the same, so that its total can wait in a register."""
         steps = self._nest.affines[sink.access.position].steps
+        if self._nest.shape[-1] <= self._nest.lanes:  # the whole row is one register
+            steps = steps[:-1]
         scatter = -1 if sink.access.lookup is None else self._nest.depths[sink.access.lookup]
         return 1 + max([scatter, *(axis for axis, step in enumerate(steps) if step)])
 
@@ -120,19 +125,22 @@ class _Emitter:
                     interior = interior & first.within(size) & last.within(size)
                 code.either(interior, functools.partial(self._body, True), functools.partial(self._body, False))
 
+    def _lanes_in_row(self) -> Value | None:
+        code, extent, lanes = self._code, self._nest.shape[-1], self._nest.lanes
+        if extent % lanes == 0:
+            return None
+        left = code.constant(extent, INT32)
+        if extent > lanes:
+            left = formulas.minimum(extent - self._indices[-1], lanes).converted("trunc", INT32)
+        return code.steps(1, lanes, INT32) < left
+
     def _body(self, interior: bool) -> None:
-        nest, code = self._nest, self._code
-        extent, lanes = nest.shape[-1], nest.lanes
-        self._interior, self._in_row, self._masks = interior, None, {}
-        if not interior and extent % lanes:
-            left = code.constant(extent, INT32)
-            if extent > lanes:
-                left = formulas.minimum(extent - self._indices[-1], lanes).converted("trunc", INT32)
-            self._in_row = code.steps(1, lanes, INT32) < left
+        nest = self._nest
+        self._interior, self._in_row, self._masks = interior, None if interior else self._lanes_in_row(), {}
         self._terms_at(self._last)
         # Every load comes before the first store, so a result may take the place of an operand.
         for sink in nest.sinks:
-            value = self._values[sink.term].spread(lanes)
+            value = self._values[sink.term].spread(nest.lanes)
             if total := self._totals.get(sink):
                 old = total.get()
                 new = self._combined(sink, old, value)

@@ -114,8 +114,10 @@ def _arranged(terms: _Terms, sinks: Sequence[Sink], host: Host) -> Nest:
         axis, extent = loop
         steps = [affines[access.position].steps[axis] for access in accesses]
         # Lanes far apart cost a cache line each; and a reduction along the lanes ends by folding them.
-        scattered = sum(3 if abs(step) < 16 else 12 for step in steps if abs(step) > 1)
-        folds = sum(16 for sink in sinks if not affines[sink.access.position].steps[axis])
+        scattered = sum(8 if abs(step) < 16 else 12 for step in steps if abs(step) > 1)
+        folds = sum(
+            2 * min(extent, widest).bit_length() for sink in sinks if not affines[sink.access.position].steps[axis]
+        )
         return (-(-extent // widest) * work + folds) / extent + scattered
 
     loops = _merged(terms.shape, affines)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tapewire.executor.compiler.native.affine import Affine
 from tapewire.executor.compiler.native.formulas import LANE_BY_LANE, weight_of
+from tapewire.executor.compiler.native.ir import NEAR_STRIDE
 from tapewire.executor.compiler.native.tensors import Kind
 from tapewire.wire.dtypes import DType, Shape
 
@@ -92,7 +93,9 @@ class Nest:
         for access, dtype in accesses + [(sink.access, self.terms[sink.term].dtype) for sink in self.sinks]:
             steps = self.affines[access.position].steps
             moved += dtype.itemsize * math.prod(n for n, step in zip(self.shape, steps, strict=True) if step)
-            if abs(steps[-1]) > 1 or (access.lookup is not None and self.depths[access.lookup] == rank - 1):
+            if not -1 <= steps[-1] <= NEAR_STRIDE or (
+                access.lookup is not None and self.depths[access.lookup] == rank - 1
+            ):
                 instructions += 6 * size
         reductions = sum(sink.combine is not None for sink in self.sinks)
         return instructions * _NS_PER_INSTRUCTION + moved * _NS_PER_BYTE + rows * (1 + reductions) * _NS_PER_ROW

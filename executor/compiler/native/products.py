@@ -60,7 +60,7 @@ class Product:
     @property
     def cost(self) -> float:
         vectors = self.panels * self.tile_vectors
-        packing = self.depth * vectors * (1 if self.right_steps[-1] == 1 else 0.6 * self.lanes)
+        packing = self.depth * vectors * (1 if self.right_steps[-1] == 1 else 1.2 * self.lanes)
         return math.prod(self.batch) * (10 + 0.18 * self.rows * (self.depth + 8) * vectors + packing)
 
 

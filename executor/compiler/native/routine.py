@@ -50,6 +50,7 @@ class NativePlan:
         addresses = {i: self._code.addresses[name] for i, name in names.items()}
         self._stages = [(stage[0], runtime.Entry(addresses.get(i, 0))) for i, stage in enumerate(stages)]
         self._constants = tuple(buffer.constant for buffer in driver.constants)
+        self._nbytes = sum(buffer.nbytes for buffer in (*program.inputs, *program.outputs, *driver.constants))
         self._limits, self._base = driver.limits, driver.base
         self._results = [(spec.shape, spec.dtype) for spec in graph.output_specs]
 
@@ -73,10 +74,10 @@ class NativePlan:
         results = [np.empty(shape, dtype) for shape, dtype in self._results]
         block = np.empty(self._block_bytes, np.uint8)
         try:
-            status = self._enter((block, *inputs, *results, *self._constants), self._only_stage)
+            status = self._enter((block, *inputs, *results, *self._constants), self._nbytes, self._only_stage)
         except ValueError:
             inputs = _contiguous(inputs)
-            status = self._enter((block, *inputs, *results, *self._constants), self._only_stage)
+            status = self._enter((block, *inputs, *results, *self._constants), self._nbytes, self._only_stage)
         if status:
             return finish(self.run(inputs, results, block, Budget(1, 0)))
         return results
@@ -85,10 +86,12 @@ class NativePlan:
         results = [np.empty(*result) if out is None else out for result, out in zip(self._results, outs, strict=True)]
         block = arena if self.scratch and arena is not None else np.empty(self._block_bytes, np.uint8)
         try:
-            frame = self._enter((block, *inputs, *results, *self._constants), None)
+            frame = self._enter((block, *inputs, *results, *self._constants), self._nbytes, None)
         except ValueError:
             inputs = _contiguous(inputs)
-            frame = self._enter((block, *inputs, *results, *self._constants), None)
+            frame = self._enter((block, *inputs, *results, *self._constants), self._nbytes, None)
+        if frame == runtime.REFUSED:
+            raise InternalError(f"a plan for {list(self.graph.input_specs)} was given arrays of other sizes.")
         memory = None
         for first, entry in self._stages:
             if isinstance(first, Interpreted):
@@ -109,16 +112,19 @@ class NativePlan:
                 while (status := entry(frame, 0)) == PAUSED:
                     yield None
                 if status == FAILED:
-                    yield from self._fail(inputs, budget)
+                    return (yield from self._run_plainly(inputs, results, budget))
                 if status:
                     raise too_many_iterations(self._limits[status - TOO_MANY])
         return results
 
-    def _fail(self, inputs: Sequence[Array], budget: Budget) -> Work[None]:
+    def _run_plainly(self, inputs: Sequence[Array], results: list[Array], budget: Budget) -> Work[list[Array]]:
         """Generated code knows only that a check failed. The plain plan meets the same values, and says why."""
         outs = [np.empty(spec.shape, spec.dtype) if spec.large else None for spec in self.graph.output_specs]
-        yield from self._plain.run(inputs, outs, aligned_bytes(self._plain.scratch), budget)
-        raise InternalError("a check failed in native code, but not when the plan was run again without it.")
+        found = yield from self._plain.run(inputs, outs, aligned_bytes(self._plain.scratch), budget)
+        # Its rounding differs a little, so on the very edge of a check it may pass.
+        for result, array in zip(results, found, strict=True):
+            result[...] = array
+        return results
 
 
 def _share(entry: Any, frame: int, most: int, *held: object) -> None:

@@ -73,9 +73,11 @@ class Translator:
     def _lower(self, b: Builder, site: Site, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if (lowered := lower(b, site, inputs)) is not None:
             return lowered
-        if bodies := self._native_bodies(site):
-            return b.task((site, bodies), [b.contiguous(x) for x in inputs], site.outputs, risky=True)
-        return b.task(site, inputs, site.outputs, risky=site.may_fail or site.op.routine is not None)
+        if site.op.routine is None:
+            return b.task(site, inputs, site.outputs, risky=site.may_fail)
+        bodies = self._native_bodies(site)
+        # Native code takes contiguous inputs, and a loop would copy any other in each turn.
+        return b.task((site, bodies) if bodies else site, list(map(b.contiguous, inputs)), site.outputs, risky=True)
 
     def _native_bodies(self, site: Site) -> list[Program] | None:
         graphs = [simplified(graph) for graph in subgraphs(site)]

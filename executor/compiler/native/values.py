@@ -1,6 +1,7 @@
 """Scalars and vectors in generated code, with operators that emit instructions."""
 
 import struct
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -69,11 +70,12 @@ class Value:
         text = f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer"
         return self.code.value(text, self.dtype, lanes)
 
-    def shuffled(self, order: range) -> "Value":
+    def shuffled(self, order: Sequence[int]) -> "Value":
+        """A position just past the last lane gives zero."""
         if len(order) == 1:
             return self.code.value(f"extractelement {self}, i32 {order[0]}", self.dtype)
         picks = ", ".join(f"i32 {lane}" for lane in order)
-        text = f"shufflevector {self}, {self.type} poison, <{len(order)} x i32> <{picks}>"
+        text = f"shufflevector {self}, {self.type} zeroinitializer, <{len(order)} x i32> <{picks}>"
         return self.code.value(text, self.dtype, len(order))
 
     def binary(self, instruction: str, other: Operand, dtype: DType | None = None) -> "Value":
