@@ -196,10 +196,8 @@ def test_code_for_arm64_assembles(monkeypatch):
     def assemble(text, names, host):
         if host is not arm:
             return load(text, names, host)
-        module, context, machine = jit.optimised(text, host)
-        listings.append(machine.emit_assembly(module))
-        module.close()
-        context.close()
+        with jit.optimised(text, host) as module:
+            listings.append(jit.machine_for(host).emit_assembly(module))
         return jit.Code(dict.fromkeys(names, 0), 0)
 
     monkeypatch.setattr(jit, "load", assemble)

@@ -1,10 +1,12 @@
 """Turns IR into machine code. Equal modules share their code, and it is freed with its last user."""
 
+import contextlib
+import functools
 import hashlib
 import queue
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tapewire.executor.compiler.native.host import Host
@@ -12,15 +14,14 @@ from tapewire.executor.compiler.native.pacing import NotCompiledError
 
 # In lines of IR, to which both LLVM's time and the size of the code are about proportional.
 MAX_MODULE_LINES = 250_000
-MAX_LIVE_LINES = 8_000_000
+MAX_LIVE_LINES = 4_000_000
 # What an engine holds even for no code at all.
 _ENGINE_LINES = 4_000
 
-# Held while LLVM works, so that the process does not end under it.
-working = threading.RLock()
+_working = threading.RLock()
 _live: "weakref.WeakValueDictionary[bytes, Code]" = weakref.WeakValueDictionary()
 # llvmlite has one lock for all calls. Freeing code on the event loop would wait there for a compilation.
-_unused: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+_unused: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
 
 class NoRoomError(NotCompiledError):
@@ -34,20 +35,19 @@ class Code:
 
 
 def live_lines() -> int:
-    with working:
+    with _working:
         return sum(code.lines for code in _live.values())
 
 
 def free_unused() -> None:
-    with working:
+    with _working:
         while not _unused.empty():
-            for resource in _unused.get():
-                resource.close()
+            _unused.get().close()
 
 
 def load(text: str, names: Sequence[str], host: Host) -> Code:
     key = hashlib.sha256(f"{host}{text}".encode()).digest()
-    with working:
+    with _working:
         free_unused()
         code = _live.get(key)
         if code is None:
@@ -60,35 +60,45 @@ def load(text: str, names: Sequence[str], host: Host) -> Code:
         return code
 
 
-def optimised(text: str, host: Host) -> tuple[Any, Any, Any]:
-    """The module, its context and its target machine. The IR is vectorised already, so few passes are run."""
+def _new_machine(host: Host) -> Any:
     import llvmlite.binding as llvm
 
-    target = llvm.Target.from_triple(host.triple)
-    machine = target.create_target_machine(host.cpu, host.features, opt=2, jit=True)
-    context = llvm.create_context()
-    module = llvm.parse_assembly(text, context)
-    module.triple, module.data_layout = host.triple, str(machine.target_data)
-    module.verify()
-    with llvm.create_pipeline_tuning_options(1) as options, llvm.create_pass_builder(machine, options) as builder:
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_always_inliner_pass()
-        passes.add_sroa_pass()
-        passes.run(module, builder)
-        passes.close()
-    return module, context, machine
+    return llvm.Target.from_triple(host.triple).create_target_machine(host.cpu, host.features, opt=2, jit=True)
+
+
+# One that has generated code holds most of a megabyte of tables, so no engine's own is used for that.
+machine_for = functools.cache(_new_machine)
+
+
+@contextlib.contextmanager
+def optimised(text: str, host: Host) -> Iterator[Any]:
+    """LLVM's module. The IR is vectorised already, so few passes are run."""
+    import llvmlite.binding as llvm
+
+    machine = machine_for(host)
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = host.triple, str(machine.target_data)
+        module.verify()
+        with (
+            llvm.create_pipeline_tuning_options(1) as options,
+            llvm.create_pass_builder(machine, options) as builder,
+            llvm.create_new_module_pass_manager() as passes,
+        ):
+            passes.add_always_inliner_pass()
+            passes.add_sroa_pass()
+            passes.run(module, builder)
+        yield module
 
 
 def _compile(text: str, names: Sequence[str], host: Host, lines: int) -> Code:
     import llvmlite.binding as llvm
 
     llvm.check_jit_execution()
-    module, context, machine = optimised(text, host)
-    engine = llvm.create_mcjit_compiler(module, machine)
+    with optimised(text, host) as module:
+        compiled = machine_for(host).emit_object(module)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(compiled))
     engine.finalize_object()
     code = Code({name: engine.get_function_address(name) for name in names}, lines)
-    # The engine keeps the machine code; the IR is many times larger, and no longer needed.
-    engine.remove_module(module)
-    module.close()
-    weakref.finalize(code, _unused.put, (engine, context)).atexit = False
+    weakref.finalize(code, _unused.put, engine).atexit = False
     return code
