@@ -41,8 +41,6 @@ _POOL_IDLE_S = 5.0
 # The service starts to answer after this long even if stored contexts are still being read.
 _REVIVAL_WAIT_S = 5.0
 _REVIVAL_RETRY_S = 5.0
-# How long a durable context's queued work may take once the service is told to stop.
-_FINISH_S = 8.0
 
 
 class Resident(NamedTuple):
@@ -274,8 +272,10 @@ class Service:
     async def close(self) -> None:
         self.ready = False
         residents = [resident for tenant in self.tenants.values() for resident in tenant.contexts.values()]
+        # Longer than requests get: a caller can try again, but queued work that is dropped is lost.
+        patience_s = 2 * self.settings.shutdown_timeout_s
         try:
-            await asyncio.gather(*(r.keeper.finish(_FINISH_S) for r in residents if r.keeper is not None))
+            await asyncio.gather(*(r.keeper.finish(patience_s) for r in residents if r.keeper is not None))
         finally:
             for tenant in self.tenants.values():
                 self.retire(tenant.formulas)

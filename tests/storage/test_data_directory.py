@@ -13,9 +13,9 @@ import httpx
 import pytest
 from support import Caller, answer, do, op, problem, serving
 
-from tapewire.app import service as service_module
 from tapewire.app.http.application import create_app
 from tapewire.app.settings import Settings
+from tapewire.app.storage.store import Shelf
 from tapewire.wire.commands import NewContext
 from tapewire.wire.errors import NotFoundError
 
@@ -28,8 +28,8 @@ ENDLESS = [
 
 
 @contextlib.asynccontextmanager
-async def started(data_dir):
-    app = create_app(Settings(data_dir=str(data_dir), threads=1))
+async def started(data_dir, **settings):
+    app = create_app(Settings(data_dir=str(data_dir), threads=1, **settings))
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1:8000")
     async with app.router.lifespan_context(app), client:
         client.service = app.service
@@ -162,11 +162,8 @@ async def test_a_full_disk_leaves_the_previous_files_whole(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("updates_after_the_loop, expected", [([], 6), ([op("AssignAdd", ["w", "y"])], 5)])
-async def test_shutdown_does_not_wait_for_ever_or_save_half_a_batch(
-    tmp_path, monkeypatch, updates_after_the_loop, expected
-):
-    monkeypatch.setattr(service_module, "_FINISH_S", 0.2)
-    async with started(tmp_path) as http:
+async def test_shutdown_does_not_wait_for_ever_or_save_half_a_batch(tmp_path, updates_after_the_loop, expected):
+    async with started(tmp_path, shutdown_timeout_s=0.1) as http:
         await new_job(http, durable=True)
         answer(await run(http, do("sync")))
         answer(await run(http, op("AssignAdd", ["w", 1]), *ENDLESS, *updates_after_the_loop))
@@ -193,6 +190,28 @@ async def test_a_data_directory_of_version_1_still_opens(tmp_path):
     async with started(tmp_path / "data") as http:
         answer(await http.post("/v1/contexts", json={"id": "c", "restore": "best"}))
         assert await value(http) == await value(http, context="/v1/contexts/c") == [1, 2]
+
+
+async def test_contexts_that_are_slow_to_read_answer_503_until_they_are_back(tmp_path, monkeypatch):
+    async with started(tmp_path) as http:
+        await new_job(http, durable=True)
+    go, read = asyncio.Event(), Shelf.read
+
+    async def slowly(shelf, name):
+        await go.wait()
+        return await read(shelf, name)
+
+    monkeypatch.setattr(Shelf, "read", slowly)
+    monkeypatch.setattr("tapewire.app.service._REVIVAL_WAIT_S", 0.05)
+    async with started(tmp_path) as http:
+        problem(await http.get(JOB), "UNAVAILABLE")
+        problem(await http.delete(JOB), "UNAVAILABLE")
+        assert (await http.get("/readyz")).status_code == 503
+        go.set()
+        async with asyncio.timeout(10):
+            while not http.service.ready:
+                await asyncio.sleep(0.01)
+        assert await value(http) == 5
 
 
 def test_sigterm_finishes_queued_work_and_saves_it(tmp_path):
