@@ -193,8 +193,8 @@ class _Reader:
         try:
             self.pieces.append(self._numbers.read(cells, place).reshape(-1, count))
         except NoNumberError as error:
-            row, column = divmod(error.position, count)
-            raise self._no_number(cells[error.position].strip(), numbers[row], columns[column]) from None
+            down, across = divmod(error.position, count)
+            raise self._no_number(cells[error.position].strip(), numbers[down], columns[across]) from None
         self._last_row = numbers[-1], rows[-1]
         self._bytes += self.pieces[-1].nbytes
         if self._bytes > self._memory_limit:
