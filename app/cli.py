@@ -18,6 +18,7 @@ from typing import Any
 from tapewire.app.http.access import needs_key
 from tapewire.app.http.logs import logging_to_stderr
 from tapewire.app.settings import Settings, flag_of
+from tapewire.app.storage.disks import disk_at
 from tapewire.executor.compiler.policy import set_mode
 from tapewire.wire.errors import suggestion
 from tapewire.wire.limits import LIMITS
@@ -128,6 +129,11 @@ def _fault_in(settings: Settings) -> str | None:
         return "--host is empty; 0.0.0.0 is every address."
     if settings.api_key and settings.allow_keyless:
         return "--allow-keyless and --api-key contradict each other; give one."
+    if "://" in settings.data_dir:
+        try:
+            disk_at(settings.data_dir)
+        except (ImportError, ValueError) as error:
+            return f"--data-dir is no URL that fsspec can open here: {str(error).rstrip('.')}."
     if settings.tls_key and not settings.tls_cert:
         return "--tls-key needs --tls-cert."
     if settings.tls_cert:

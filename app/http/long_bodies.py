@@ -246,8 +246,8 @@ class _Numbers:
             moved = re.sub(r" at value\[(\d+)\]", lambda m: f" at value{place}[{int(m[1]) + first_index}]", str(error))
             raise InvalidArgumentError(moved) from None
         first: Any = items
-        while type(first) is list and first:
-            first = first[0]
+        while type(first) in (list, dict) and first:  # JavaScript writes a typed array as an object
+            first = first[0 if type(first) is list else "0"]
         if self._booleans not in (None, type(first) is bool) and array.size:
             raise InvalidArgumentError(f"booleans and numbers are mixed at value{place}[{first_index}].")
         self._booleans, self.dtype = type(first) is bool, array.dtype

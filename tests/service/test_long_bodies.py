@@ -101,6 +101,7 @@ def test_a_tensor_reads_the_same(array, dtype, form, window):
         [True] * 30 + [1] * 30,
         [[1] * 30, [1] * 29],
         [[1] * 30, 1],
+        [dict.fromkeys(range(8), True), dict.fromkeys(range(8), 1)],
         [1] * 30 + [[1]],
         [[1, 2]] * 30 + [[1, 2, 3]],
         [1] * 30 + [2**53 + 1],

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from service_support import (
@@ -49,6 +50,7 @@ def test_flags_win_over_variables():
         ("--apikey secret", {}, "did you mean '--api-key'"),
         ("--api-key secret --allow-keyless", {}, "contradict"),
         ("--allow-origin example.org", {}, "https://example.org"),
+        ("--data-dir nope://x", {}, "--data-dir is no URL"),
         ("--tls-key key.pem", {}, "needs --tls-cert"),
         ("--tls-cert missing.pem", {}, "No such file"),
     ],
@@ -152,3 +154,8 @@ def test_sigterm_does_not_wait_for_ever():
             assert process.wait(30) == 0
         lines = [json.loads(line) for line in process.stderr]
         assert ({line["level"] for line in lines}, lines[-1]["message"]) == ({"info"}, "stopped")
+
+
+def test_the_page_on_operations_names_every_flag():
+    page = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    assert [s.name for s in dataclasses.fields(Settings) if f"`{flag_of(s.name)}`" not in page] == []
