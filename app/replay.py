@@ -22,6 +22,7 @@ from tapewire.gradients.backward import Steps
 from tapewire.gradients.derivatives import derive
 from tapewire.gradients.functions.tracing import STREAM, Capture, Trace, value_of
 from tapewire.gradients.names import Names, Refused
+from tapewire.gradients.rows import Rows
 from tapewire.gradients.workspace import Workspace
 from tapewire.wire import commands, replies
 from tapewire.wire.dtypes import Array
@@ -81,6 +82,8 @@ class Replay:
                 self.results += tensor_infos([command.id], [space.names.tensor(command.id)])
             else:
                 self.results.append(_DONE if (tape := space.control(command)) is None else replies.Created(tape))
+        if any(type(named) is Rows for named in space.names.bound.values()):
+            return  # a plan's results are whole tensors, which would cost far more than it saves
         self.bound = [name for name in stretch.written if isinstance(space.names.bound.get(name), Handle)]
         self.unbound = [name for name in stretch.written | stretch.released if name not in space.names.bound]
         self.tapes = {
@@ -162,6 +165,8 @@ def replay(
     if space.tapes.recording or len(space.tapes.by_id) >= context.settings.max_tapes // 2:
         return None
     if any(type(bound.get(name)) is Variable for name in stretch.written):
+        return None
+    if any(type(bound.get(name)) is Rows for name in stretch.read):
         return None
     if any(type(bound.get(name)) is not Handle for name in stretch.released):
         return None

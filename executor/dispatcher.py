@@ -15,6 +15,9 @@ from tapewire.wire.dtypes import Array
 class Backend(Protocol):
     """Where ops go: a lane of an engine, or a trace."""
 
+    # Whether an op's outcome depends on the failures before it, so that none may be put off until later.
+    strictly_ordered: bool
+
     def apply(self, site: Site, inputs: list[Handle], updates: Updates = ()) -> list[Handle]: ...
 
     def admit(self, site: Site, inputs: Sequence[Handle], leaving: Sequence[Handle]) -> None: ...

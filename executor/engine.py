@@ -139,6 +139,7 @@ class Lane:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self.strictly_ordered = engine.abort
         self.pending = 0
         # An epoch is the work between two syncs. Each keeps its first failure.
         self._epoch = 0

@@ -83,6 +83,8 @@ class Tracer:
     A tensor from outside becomes an input as it is first used, and is listed in `captured`.
     """
 
+    strictly_ordered = False
+
     def __init__(self) -> None:
         self.captured: list[Handle] = []
         self._slots: dict[Handle, int] = {}

@@ -11,9 +11,10 @@ from tapewire.executor.ops.binding import site_for
 from tapewire.executor.ops.flow import explain_null
 from tapewire.executor.ops.spec import Spec
 from tapewire.gradients import products
-from tapewire.gradients.backward import Steps, Totals, find_path, walk
+from tapewire.gradients.backward import Path, Steps, Totals, find_path, walk
 from tapewire.gradients.graphs import Sparse
 from tapewire.gradients.names import Names
+from tapewire.gradients.rows import Rows, lookups_only
 from tapewire.gradients.tape import Tape, release
 from tapewire.gradients.workspace import Workspace
 from tapewire.wire import commands
@@ -50,7 +51,7 @@ class _Question(NamedTuple):
                 return [source.spec for source in self.sources]
         return [b.spec.with_shape(a.spec.shape + b.spec.shape) for a in leading for b in self.sources]
 
-    def explain(self, position: int, found: MaybeHandles) -> NullReason:
+    def explain(self, position: int, found: Sequence[object]) -> NullReason:
         targets, sources = self.targets, self.sources
         if isinstance(self.command, commands.Jvp):
             targets = [targets[position]]
@@ -86,8 +87,11 @@ def derive(space: Workspace, command: commands.Derivative) -> Steps[Derived]:
             found, reasons, token = yield from _gradient(space, question, command.output_gradients)
         else:
             found, reasons, token = _traced(space, question, ids)
-        results = []
+        results: list[Any] = []
         for handle, spec in zip(found, specs, strict=True):
+            if isinstance(handle, Rows):
+                results.append(handle)
+                continue
             value = handle or (space.dispatcher.full(spec, 0) if command.unconnected == "zero" else None)
             # Always a new tensor, as one rule's result may be another's; and one that fails if a target does.
             operands = ("_After", value, token) if token else ("Identity", value)
@@ -102,7 +106,7 @@ def derive(space: Workspace, command: commands.Derivative) -> Steps[Derived]:
 
 
 # The derivatives, each held once; why the null ones are; and a token if a target may yet fail.
-_Found = tuple[MaybeHandles, list[NullReason | None], Handle | None]
+_Found = tuple[Sequence[Handle | Rows | None], list[NullReason | None], Handle | None]
 
 
 def _gradient(space: Workspace, question: _Question, given: list[Any] | None) -> Steps[_Found]:
@@ -112,25 +116,46 @@ def _gradient(space: Workspace, question: _Question, given: list[Any] | None) ->
     wanted = {source.key for source in sources if source.spec.is_float}
     path = yield from find_path(tape.entries, [target.key for target in targets], wanted)
     token = _token(dispatcher, targets)
+    # A table's lookups are left off the path: their indices, and their results' gradients, are its gradient.
+    may_stay_rows = not (question.command.fetch or dispatcher.recorders or dispatcher.backend.strictly_ordered)
+    tables = lookups_only(path, targets, sources) if may_stay_rows else {}
+    if lookups := {entry[3][0]: entry[4][1][0] for entries in tables.values() for entry in entries}:
+        path = [(entry, needs) for entry, needs in path if entry[3][0] not in lookups]
+    for indices in lookups.values():
+        indices.hold()
     # Explaining a null needs only the entries' keys, which outlive what the entries kept.
     record = Tape()
     record.entries, record.seen = tape.entries, tape.seen
     if not tape.persistent:
-        on_path = {id(entry) for entry, _ in path} if len(path) < len(tape.entries) else None
-        entries = tape.take_entries()
-        release(entry for entry in (entries if on_path is not None else ()) if id(entry) not in (on_path or ()))
+        _spend(tape, path)
     totals = Totals(dispatcher)
+
+    def result(source: Handle) -> Handle | Rows | None:
+        keys = (entry[3][0] for entry in tables.get(source.key, ()))
+        parts = [(lookups[key], gradient) for key in keys if (gradient := totals.get(key))]
+        return Rows.joined(source.spec, parts, token, dispatcher.backend) if parts else totals.get(source.key)
+
     try:
         for target, seed in zip(targets, seeds, strict=True):
             if target.spec.is_float:
                 totals.seed(target.key, _as(dispatcher, seed, target) if seed else dispatcher.full(target.spec, 1))
-        yield from walk(path, totals, wanted, consume=not tape.persistent)
-        found = [totals.get(source.key) for source in sources]
+        yield from walk(path, totals, wanted | lookups.keys(), consume=not tape.persistent)
+        found = [result(source) for source in sources]
         for handle in filter(None, found):
             handle.hold()
     finally:
         totals.close()
+        for indices in lookups.values():
+            indices.drop()
     return found, _reasons(question._replace(tape=record), found), token
+
+
+def _spend(tape: Tape, path: Path) -> None:
+    """Releases what is off the path. The walk releases the rest as it goes."""
+    entries = tape.take_entries()
+    if len(path) < len(entries):
+        on_path = {id(entry) for entry, _ in path}
+        release(entry for entry in entries if id(entry) not in on_path)
 
 
 def _traced(space: Workspace, question: _Question, ids: Sequence[str]) -> _Found:
@@ -161,7 +186,7 @@ def _traced(space: Workspace, question: _Question, ids: Sequence[str]) -> _Found
     return found, reasons, _token(space.dispatcher, targets)
 
 
-def _reasons(question: _Question, found: MaybeHandles) -> list[NullReason | None]:
+def _reasons(question: _Question, found: Sequence[object]) -> list[NullReason | None]:
     if question.command.unconnected == "zero":
         return [None] * len(found)
     return [None if handle else question.explain(i, found) for i, handle in enumerate(found)]

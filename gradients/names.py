@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from tapewire.executor.buffers import Ledger
 from tapewire.executor.handles import Handle, Variable
+from tapewire.gradients.rows import Rows
 from tapewire.wire.commands import check_id
 from tapewire.wire.errors import (
     AlreadyExistsError,
@@ -27,11 +28,14 @@ class Refused(NamedTuple):
     error: TapewireError
 
 
-Named: TypeAlias = Handle | Variable | Refused
+Named: TypeAlias = Handle | Variable | Rows | Refused
 
 
-def _small_bytes(named: Named) -> int:
-    return _NAME_BYTES + (0 if isinstance(named, Refused) or named.spec.large else named.spec.nbytes)
+def _unbuffered_bytes(named: Named) -> int:
+    """What it takes, or for rows may come to take, that no buffer accounts for."""
+    if isinstance(named, Refused) or (named.spec.large and type(named) is not Rows):
+        return _NAME_BYTES
+    return _NAME_BYTES + named.spec.nbytes
 
 
 class Names:
@@ -51,12 +55,19 @@ class Names:
             raise NotFoundError(f"there is no tensor {shown(name)}{suggestion(name, known)}")
         if isinstance(named, Refused):
             raise named.error.with_fields()
+        if isinstance(named, Rows):
+            named = named.dense()
+            (self if name in self.bound or self.parent is None else self.parent).bind(name, named)
         return named
 
     def tensor(self, name: str) -> Handle:
         """A variable gives its value as of now."""
         named = self.find(name)
         return named.value if isinstance(named, Variable) else named
+
+    def usable(self) -> list[str]:
+        """Its own ids, but for those of refused commands."""
+        return [name for name, named in self.bound.items() if not isinstance(named, Refused)]
 
     def invent(self) -> str:
         while (name := f"_{next(_serial)}") in self.bound or (self.parent and name in self.parent.bound):
@@ -96,7 +107,7 @@ class Names:
         if not isinstance(named, Refused):
             named.hold()
         if self._ledger is not None:
-            self._ledger.promise(_small_bytes(named))
+            self._ledger.promise(_unbuffered_bytes(named))
         if old is not None:
             self._let_go(old)
 
@@ -112,4 +123,4 @@ class Names:
         if not isinstance(named, Refused):
             named.drop()
         if self._ledger is not None:
-            self._ledger.promise(-_small_bytes(named))
+            self._ledger.promise(-_unbuffered_bytes(named))

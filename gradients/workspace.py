@@ -14,13 +14,15 @@ from tapewire.gradients import rules  # noqa: F401
 from tapewire.gradients.functions.calls import resolve_call
 from tapewire.gradients.functions.tracing import Surroundings
 from tapewire.gradients.names import Names
+from tapewire.gradients.rows import Rows
 from tapewire.gradients.tapes import Tapes
 from tapewire.wire import commands
 from tapewire.wire.dtypes import DTYPES, Array
 from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError, shown
 from tapewire.wire.literals import read_literal
 
-Bound = tuple[Sequence[str], Sequence[Handle]]
+# Ids and their tensors; or their `Rows`, if the command fetches nothing.
+Bound = tuple[Sequence[str], Sequence[Any]]
 
 
 class Workspace:
@@ -43,6 +45,8 @@ class Workspace:
                 handle = bound.get(x)
                 if type(handle) is not Handle:
                     public_op(command.op)  # an unknown op is the likelier mistake, so it is named first
+                    if type(handle) is Rows and (done := self._on_rows(command, handle)):
+                        return done
                     handle = names.tensor(x)
                 inputs.append(handle)
                 key.append(handle.spec)
@@ -98,6 +102,26 @@ class Workspace:
             return self.bind_results([], [], command.release)
         return self.bind_results(ids, self.dispatcher.apply(site, inputs), command.release)
 
+    def _on_rows(self, command: commands.Op, rows: Rows) -> Bound | None:
+        """None if the op needs the rows made into a tensor."""
+        if command.fetch or command.attrs:
+            return None
+        name, backend, bound = public_op(command.op).name, self.dispatcher.backend, self.names.bound
+        operands: list[Any] = [
+            x if type(x) is not str else rows if bound.get(x) is rows else self.names.find(x) for x in command.inputs
+        ]
+        self._leaving([], command.release, [])
+        if update := rows.update(name, operands, backend):
+            self.names.for_outputs(command.outputs, 0, name)
+            operands[0].advance(backend.apply(*update, ((0, 0),))[0])
+            return self.bind_results([], [], command.release)
+        if scaled := rows.scaled(name, operands, backend):
+            ids = self.names.for_outputs(command.outputs, 1, name)
+            replaced = any(type(bound.get(x)) is Rows for x in (*ids, *(command.release or ())))
+            self.surroundings.require(name, 0 if replaced else rows.spec.nbytes, self.names.held_by(ids))
+            return self.bind_results(ids, [scaled], command.release)
+        return None
+
     def _call(self, command: commands.Op, op: Op, inputs: list[Any]) -> Bound:
         call, arguments = resolve_call(op, inputs, command.attrs or {}, self.surroundings)
         ids = self.names.for_outputs(command.outputs, call.returns, op.name)
@@ -126,7 +150,9 @@ class Workspace:
             self.tapes.sweep()
             self.dispatcher.backend.admit(site, inputs, leaving)
 
-    def bind_results(self, ids: Sequence[str], outputs: Sequence[Handle], release: list[str] | None = None) -> Bound:
+    def bind_results(
+        self, ids: Sequence[str], outputs: Sequence[Handle | Rows], release: list[str] | None = None
+    ) -> Bound:
         for handle in outputs:
             handle.hold()
         if release:

@@ -27,7 +27,6 @@ from tapewire.app.waits import Values
 from tapewire.executor.handles import Handle, Variable
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.tracing import Capture, value_of
-from tapewire.gradients.names import Refused
 from tapewire.wire.dtypes import Array
 from tapewire.wire.encoding import byte_chunks
 from tapewire.wire.errors import CancelledError
@@ -66,9 +65,9 @@ class Snapshot:
         # Each function's position, which is after those that it calls.
         self._functions: dict[Definition, int] = {}
         self._named_functions = set(context.library.by_name.values())
-        for name, named in context.root.space.names.bound.items():
-            if not isinstance(named, Refused):
-                self._add_tensor(named, name)
+        names = context.root.space.names
+        for name in names.usable():
+            self._add_tensor(names.find(name), name)
         for definition in context.library.by_name.values():
             self._add_function(definition)
         self._random = RandomRecord(seed=context.random.seed, position=context.random.position)

@@ -1,5 +1,6 @@
 """Ops that look up, or add into, positions given by a tensor."""
 
+import functools
 import math
 from typing import Any
 
@@ -133,4 +134,13 @@ define(
     cost=_sorting_cost,
     overwrites=(0,),
     may_fail=True,
+)
+define(
+    "_AssignAddRows",
+    "Adds rows to a variable at `indices`, which a lookup has already found to be in range.",
+    {"variable": Role.VARIABLE, "indices": Role.INDEX, "rows": Role.OPERAND},
+    lambda variable, indices, rows: variable,
+    lambda site: functools.partial(_scatter_add, axis=0),
+    cost=_sorting_cost,
+    overwrites=(0,),
 )
