@@ -16,7 +16,7 @@ lint: .venv/.dev build/typing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	MYPYPATH=build/typing $(BIN)/mypy --strict -p tapewire
-	cd build/typing && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/typing && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
 
 # Rewrites the files that come from the op table and the route table. A test fails while they are stale.
 generate: .venv/.dev

@@ -19,7 +19,7 @@ from tapewire.gradients.names import Names, Refused
 from tapewire.gradients.workspace import Workspace
 from tapewire.wire.commands import NewContext, check_id
 from tapewire.wire.dtypes import Array
-from tapewire.wire.replies import ContextInfo, Stats
+from tapewire.wire.replies import ContextInfo, ListedTensor, Stats, TensorList
 
 _REMEMBERED_FORMULAS = 256
 _MAX_LANES = 4096
@@ -115,7 +115,7 @@ class Context:
         for scope in scopes:
             scope.space.tapes.sweep()
         ledger, engine = self.ledger, self.engine
-        tensors = sum(not isinstance(named, Refused) for s in scopes for named in s.space.names.bound.values())
+        tensors = sum(len(scope.space.names.usable()) for scope in scopes)
         stats = Stats(
             tensors=tensors,
             bytes_live=ledger.live,
@@ -127,6 +127,21 @@ class Context:
             allocations=ledger.allocations,
         )
         return ContextInfo(self.name, self.options.mode, self.options.on_error, self.options.ttl_s, ledger.limit, stats)
+
+    def list_tensors(self, scope: str | None, only: str | None) -> TensorList:
+        """Those that this scope can see, or just the one with the id `only`."""
+        visible = dict(self.root.space.names.bound)
+        if scope in self.scopes:
+            visible |= self.scopes[scope].space.names.bound
+        return TensorList(
+            [
+                ListedTensor(
+                    name, x.spec.dtype_name, x.spec.shape, type(x) is Variable, type(x) is Variable and x.trainable
+                )
+                for name, x in sorted(visible.items())
+                if not isinstance(x, Refused) and only in (None, name)
+            ]
+        )
 
     def close(self) -> None:
         self.engine.cancel()

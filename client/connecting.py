@@ -90,10 +90,11 @@ async def _connected(url: str | None, options: Options) -> AsyncIterator[Context
         from tapewire.client.embedded import embedded_service
     async with embedded_service() if url is None else _remote_service(url, options) as (client, opener):
         http = Http(client, options.get("retry_s", 30.0))
+        limits = await http.json("GET", "/v1/limits")
         name = await _create(http, options)
         path, stays = f"/v1/contexts/{name}", "context" in options or options.get("durable", False)
         channel = Channel(http, f"{path}/stream", None if options.get("transport") == "http" else opener(name))
-        session = Session(http, channel, path, shared=stays)
+        session = Session(http, channel, path, limits, shared=stays)
         heartbeat = asyncio.create_task(_keep_alive(session, asks="ttl_s" not in options))
         try:
             await channel.connect()

@@ -14,11 +14,9 @@ from tapewire.client.tape import Tape
 from tapewire.client.tensor import Tensor, Variable, as_array
 from tapewire.client.tracing import Defined
 from tapewire.client.trees import leaves_of, rebuild
-from tapewire.executor.ops.spec import spec
 from tapewire.wire import commands
-from tapewire.wire.dtypes import DTYPES
-from tapewire.wire.errors import InvalidArgumentError
-from tapewire.wire.replies import Checked
+from tapewire.wire.errors import InvalidArgumentError, NotFoundError
+from tapewire.wire.replies import Checked, TensorList
 
 
 class Context:
@@ -61,17 +59,15 @@ class Context:
         assert isinstance(made, Variable)
         return made
 
-    def find(self, name: str, *, variable: bool = False) -> Any:
-        """Waits for the tensor, or variable, that the context already has under `name`."""
+    def find(self, name: str) -> Any:
+        """Waits for the tensor or variable that the context already has under `name`."""
 
         def found(reply: httpx.Response) -> Tensor:
-            (info,), session = reply.json()["outputs"], self._session
-            described = spec(DTYPES[info["dtype"]], info["shape"])
-            if variable:
-                return session.named_variable(name, described)
-            return Tensor(session, session.outbox, name, described, owned=False)
+            for listed in msgspec.json.decode(reply.content, type=TensorList).tensors:
+                return self._session.named(listed)
+            raise NotFoundError(f"the context {self.id!r} has no tensor {name!r}.")
 
-        return self._request("POST", "/ops", found, json={"op": "Identity", "inputs": [name]}, params={"scope": "once"})
+        return self._request("GET", "/tensors", found, params={"id": name})
 
     def tape(self, *watched: Any, persistent: bool = False) -> Tape:
         """For a `with` block. It watches these tensors, and trainable variables by itself."""

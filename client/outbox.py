@@ -3,6 +3,7 @@
 import itertools
 import secrets
 import weakref
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -10,24 +11,31 @@ import msgspec
 from tapewire.client.sheet import Sheet
 from tapewire.wire import commands, frames
 from tapewire.wire.dtypes import Array
-from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError
 
 if TYPE_CHECKING:
     from tapewire.client.tensor import Tensor
 
 # A frame is cut between steps if it can be, so that the service sees each step whole and can reuse its plan.
-FULL_COMMANDS = 2048
+_FULL_COMMANDS = 2048
 _OVERFULL_COMMANDS = 131_072
 _FULL_BYTES = 1 << 20
+# Generous for one command's text.
+_COMMAND_BYTES = 512
 _encode = msgspec.json.Encoder().encode
 
 
 class Outbox(Sheet):
-    def __init__(self, owner: object) -> None:
+    def __init__(self, owner: object, limits: Mapping[str, int]) -> None:
         """The `owner`, a task or thread, has the context's own lane. A shared context has no owner."""
         # It keeps these ids apart from callers' own names, other connections' ids, and those in a checkpoint.
         prefix = f"_{secrets.token_hex(4)}."
         super().__init__(prefix)
+        # A frame that the service refuses whole ends the connection, so frames keep well within its limits.
+        self._body_limit = limits["max_body_bytes"]
+        most = min(limits["max_batch_commands"] // 2, self._body_limit // (2 * _COMMAND_BYTES))
+        self._overfull_commands = min(_OVERFULL_COMMANDS, most)
+        self.full_commands = min(_FULL_COMMANDS, most)
         self.caller: object = None
         # Finalisers may run at any point and on any thread, so they only append to these.
         self.dropped_small: list[str] = []
@@ -97,8 +105,16 @@ class Outbox(Sheet):
     def is_full(self) -> bool:
         count = len(self.commands)
         if self.tapes:
-            return count >= _OVERFULL_COMMANDS or self._data_bytes >= 16 * _FULL_BYTES
-        return count >= FULL_COMMANDS or self._data_bytes >= _FULL_BYTES
+            return count >= self._overfull_commands or not self.has_room(0) or self._data_bytes >= 16 * _FULL_BYTES
+        return count >= self.full_commands or not self.has_room(0) or self._data_bytes >= _FULL_BYTES
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether this much more data keeps the frame within half the limit. What no frame could hold is refused."""
+        if nbytes and nbytes + 4 * _COMMAND_BYTES > self._body_limit:
+            raise ResourceExhaustedError(
+                f"a tensor of {nbytes} bytes does not fit the service's --max-body-bytes, which is {self._body_limit}."
+            )
+        return self._data_bytes + nbytes <= self._body_limit // 2
 
     def cut(self, waiting: list[Any]) -> tuple[bytes, list[frames.Bytes]]:
         """Everything so far, then `waiting`, as a batch and its data."""

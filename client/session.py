@@ -13,16 +13,17 @@ from anyio.from_thread import BlockingPortal
 
 from tapewire.client.channel import SOCKET_BYTES, Channel
 from tapewire.client.http import Http
-from tapewire.client.outbox import FULL_COMMANDS, Outbox
+from tapewire.client.outbox import Outbox
 from tapewire.client.sheet import Sheet, State
 from tapewire.client.tensor import Number, Tensor, Variable, as_array
 from tapewire.executor.ops.binding import BINDINGS, Binding, bind
 from tapewire.executor.ops.random import KEY
 from tapewire.executor.ops.record import OPS, Site
-from tapewire.executor.ops.spec import Spec, spec_of
+from tapewire.executor.ops.spec import Spec, spec, spec_of
 from tapewire.wire import commands
-from tapewire.wire.dtypes import NAMES, Array
+from tapewire.wire.dtypes import DTYPES, NAMES, Array
 from tapewire.wire.errors import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError
+from tapewire.wire.replies import ListedTensor
 
 T = TypeVar("T")
 
@@ -31,13 +32,14 @@ _innermost: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("t
 
 
 class Session:
-    def __init__(self, http: Http, channel: Channel, path: str, shared: bool) -> None:
+    def __init__(self, http: Http, channel: Channel, path: str, limits: Mapping[str, int], shared: bool) -> None:
         self.http = http
         self.channel = channel
         self.path = path
         self.lock = threading.RLock()
         self.portal: BlockingPortal | None = None
         self._shared = shared
+        self._limits = limits
         self._named: dict[str, Variable] = {}
         self._serve(asyncio.current_task)
 
@@ -48,7 +50,7 @@ class Session:
 
     def _serve(self, caller: Callable[[], object]) -> None:
         self._caller = caller
-        self.outbox = Outbox(None if self._shared else caller())
+        self.outbox = Outbox(None if self._shared else caller(), self._limits)
         self.state = contextvars.ContextVar("tapewire state", default=State(self.outbox))  # noqa: B039
 
     @contextmanager
@@ -101,7 +103,7 @@ class Session:
             )
             for tape in sheet.active:
                 tape._note(binding.site, operands, (result._key,))
-            if len(sheet.commands) >= FULL_COMMANDS:
+            if len(sheet.commands) >= self.outbox.full_commands:
                 self.flush_if_full()
         return result
 
@@ -159,6 +161,8 @@ class Session:
     def upload(self, array: Array, name: str | None = None, trainable: bool | None = None) -> Tensor:
         """A variable unless `trainable` is None. The array must not change until it is sent."""
         with self.lock:
+            if not self.outbox.has_room(array.nbytes):
+                self.flush()
             tensor = self._new(spec_of(array), name, trainable)
             self.outbox.commands.append(
                 commands.Tensor(
@@ -183,31 +187,37 @@ class Session:
             )
         return variable
 
-    def _new(self, spec: Spec, name: str | None, trainable: bool | None) -> Tensor:
+    def _new(self, described: Spec, name: str | None, trainable: bool | None) -> Tensor:
         outbox = self.outbox
         outbox.switch(self._caller())
         if name in self._named:
             raise AlreadyExistsError(f"{name!r} is a variable; update it with assign.")
         given = outbox.take_id() if name is None else commands.check_id(name, "name")
         if trainable is None:
-            return Tensor(self, outbox, given, spec, name is None)
-        variable = Variable(self, outbox, given, spec, name is None, trainable)
+            return Tensor(self, outbox, given, described, name is None)
+        variable = Variable(self, outbox, given, described, name is None, trainable)
         if name is not None:
             self._named[name] = variable
         return variable
 
-    def named_variable(self, name: str, spec: Spec) -> Variable:
-        """One object for each name, so that tapes know it as one variable."""
-        known = self._named.get(name)
-        if known is None or known._spec is not spec:
-            known = self._named[name] = Variable(self, self.outbox, name, spec, False, True)
+    def named(self, listed: ListedTensor) -> Tensor:
+        """One object for each variable, so that tapes know it as one."""
+        described = spec(DTYPES[listed.dtype], listed.shape)
+        if not listed.variable:
+            return Tensor(self, self.outbox, listed.id, described, owned=False)
+        known = self._named.get(listed.id)
+        if known is None or (known._spec, known.trainable) != (described, listed.trainable):
+            known = self._named[listed.id] = Variable(self, self.outbox, listed.id, described, False, listed.trainable)
         return known
 
     def flush_if_full(self) -> None:
         if self.outbox.is_full():
-            flushed = self.ask([], None, list)
-            if asyncio.iscoroutine(flushed):
-                flushed.close()
+            self.flush()
+
+    def flush(self) -> None:
+        flushed = self.ask([], None, list)
+        if asyncio.iscoroutine(flushed):
+            flushed.close()
 
     def ask(self, waiting: list[Any], timeout_s: float | None, then: Callable[[list[Any]], Any]) -> Any:
         """Sends all that is buffered, then `waiting`. Gives `then` of their results, or an awaitable of that."""

@@ -16,7 +16,7 @@ class Timeline:
         """Something that ends now. Any thread may call this."""
         self._events.append((category, name, start_ns, time.perf_counter_ns(), threading.get_ident(), details))
 
-    def export(self) -> dict[str, Any]:
+    def export(self) -> list[dict[str, Any]]:
         """Work passes between threads and overlaps, so each event takes the first track that is free."""
         threads = {thread.ident: thread.name for thread in threading.enumerate()}
         events, tracks = [], list[list[Any]]()
@@ -35,4 +35,4 @@ class Timeline:
             {"ph": "M", "name": "thread_name", "pid": 1, "tid": track + 1, "args": {"name": kind}}
             for track, (kind, _) in enumerate(tracks)
         ]
-        return {"traceEvents": names + events}
+        return names + events

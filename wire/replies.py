@@ -34,6 +34,18 @@ class TensorInfo(Reply):
     base64: str | UnsetType = UNSET
 
 
+class ListedTensor(Reply):
+    id: str
+    dtype: DTypeName
+    shape: Shape
+    variable: bool
+    trainable: bool
+
+
+class TensorList(Reply):
+    tensors: list[ListedTensor]
+
+
 class Fetched:
     """Stands in a reply for a TensorInfo with data, which arrives once the tensor is computed."""
 
@@ -248,6 +260,12 @@ class OpInfo(Reply):
 
 class OpList(Reply):
     ops: list[OpInfo]
+
+
+class Timeline(Reply, rename="camel"):
+    """In Chrome's trace event format."""
+
+    trace_events: list[dict[str, Any]]
 
 
 class Health(Reply):

@@ -65,6 +65,26 @@ async def delete_scope(exchange: Exchange) -> None:
     await exchange.reply(replies.Done())
 
 
+@route(
+    "GET",
+    f"{CONTEXT}/tensors",
+    reply=replies.TensorList,
+    own_query={"id": ("Lists only the tensor with this id.", {"type": "string"})},
+)
+async def list_tensors(exchange: Exchange) -> None:
+    """Lists a context's tensors and variables by id, without waiting for their values."""
+    scope, only = exchange.query.get("scope"), exchange.query.get("id")
+    await exchange.reply(await actor_of(exchange).call(lambda context: context.list_tensors(scope, only)))
+
+
+@route("GET", f"{CONTEXT}/timeline", reply=replies.Timeline)
+async def timeline(exchange: Exchange) -> None:
+    """A context's latest requests and kernels, as a file that Perfetto opens."""
+    await exchange.reply(
+        replies.Timeline(await actor_of(exchange).call(lambda context: context.engine.timeline.export()))
+    )
+
+
 @route("GET", f"{CONTEXT}/functions", reply=replies.FunctionList)
 async def list_functions(exchange: Exchange) -> None:
     """Lists a context's functions, without their plans."""

@@ -3,6 +3,7 @@ import copy
 
 import numpy as np
 import pytest
+from support import serving
 
 import tapewire.client as tw
 from tapewire.wire.dtypes import DTYPES
@@ -161,7 +162,7 @@ async def test_named_tensors_outlive_the_connection(url, http):
         w.assign(doubled)
     assert http.get("/v1/contexts/kept").json()["stats"]["tensors"] == 1
     async with tw.connect(url, context="kept") as ctx:
-        w = await ctx.find("w", variable=True)
+        w = await ctx.find("w")
         with ctx.tape() as tape:
             loss = tw.sum(w * w)
         assert (await tape.gradient(loss, w)).tolist() == [4, 8]
@@ -176,3 +177,29 @@ async def test_tensors_of_two_connections_do_not_mix(ctx, url):
             ctx.tensor(1.0) + other.tensor(1.0)
     with pytest.raises(tw.FailedPreconditionError, match="closed"):
         await other.tensor(1.0)
+
+
+async def test_the_client_keeps_within_a_services_limits_and_uses_its_key_and_disk(tmp_path):
+    key = "a-key-for-this-test-only"
+    with serving(
+        "--max-body-bytes", 100_000, "--max-batch-commands", 40, "--api-key", key, "--data-dir", tmp_path
+    ) as service:
+        with pytest.raises(tw.UnauthenticatedError):
+            async with tw.connect(service.url):
+                pass
+        async with tw.connect(service.url, api_key=key) as ctx:
+            assert ctx.transport == "websocket"
+            total = ctx.variable(0.0, name="total", trainable=False)
+            with pytest.raises(tw.ResourceExhaustedError, match="100000"):
+                ctx.tensor(np.ones(20_000))
+            with ctx.tape():
+                for size in [10_000, 10] * 30:
+                    total += tw.sum(ctx.tensor(np.ones(size)))
+            await ctx.save("sums")
+            saved = await ctx.checkpoint()
+            total.assign(0)
+            await ctx.load_checkpoint(saved)
+            assert await total == 300_300
+        async with tw.connect(service.url, api_key=key, restore="sums") as ctx:
+            total = await ctx.find("total")
+            assert (await total, total.trainable) == (300_300, False)

@@ -187,3 +187,16 @@ def test_one_thread_a_short_queue_and_short_lives():
         until(lambda: answer(c.get())["stats"]["tensors"] == 2)
         brief = Caller(http, ttl_s=0.1)
         until(lambda: http.post("/v1/contexts", json={"id": brief.id}).is_success)
+
+
+def test_the_timeline_has_requests_and_kernels_on_tracks_that_never_overlap(caller):
+    caller.run(
+        op("Fill", [1], "x", shape=[600, 600]), *[op("MatMul", ["x", "x"], f"y{i}") for i in range(4)], do("sync")
+    )
+    events = [event for event in answer(caller.get("/timeline"))["traceEvents"] if event["ph"] == "X"]
+    assert sorted(event["name"] for event in events) == ["Fill", *["MatMul"] * 4, "batch"]
+    free_from = {}
+    for event in events:
+        assert event["ts"] >= free_from.get(event["tid"], 0) and event["dur"] > 0
+        free_from[event["tid"]] = event["ts"] + event["dur"] - 1e-6
+    assert [t["id"] for t in answer(caller.get("/tensors"))["tensors"]] == ["x", "y0", "y1", "y2", "y3"]
