@@ -203,3 +203,17 @@ def test_code_for_arm64_assembles(monkeypatch):
     monkeypatch.setattr(jit, "load", assemble)
     native(traced(training_step, *network(20, 12, 5)), arm)
     assert "fmla" in listings[0]
+
+
+@pytest.mark.parametrize("rows", [20, 3000, 30_000])
+def test_a_few_rows_of_a_table_are_updated_in_place(rows):
+    def step(table, ids):
+        found = op("GatherV2", table, ids)
+        return [op("_AssignAddRows", table, ids, found * -0.1), op("Sum", found * found)]
+
+    inputs = [normal(rows, 16), rng.integers(0, rows, 500)]
+    plan = agreed(step, *inputs)
+    assert plan.overwrites == ((0, 0),) * (inputs[0].nbytes > 65_536)
+    wanted = run(plan, inputs)
+    for found, expected in zip(run(plan, inputs, outs={k: inputs[i] for i, k in plan.overwrites}), wanted, strict=True):
+        np.testing.assert_array_equal(found, expected)

@@ -99,9 +99,9 @@ def fuse(items: Sequence[Tensor | Write | Task], outputs: Sequence[Buffer], stre
         breathe()
         fuser.visit(item)
 
-    def turn(work: Group | Task) -> tuple[int, bool]:
-        # An update goes last, so that the rest of its level has read the old value.
-        return work.level, isinstance(work, Group) and any(write.value.update for write in work.writes)
+    def turn(work: Group | Task) -> tuple[int, int]:
+        # What may overwrite a variable goes late, so that the rest of its level has read the old value.
+        return work.level, 1 if isinstance(work, Task) else 2 * any(write.value.update for write in work.writes)
 
     fuser.work.reverse()  # the sort is stable, so tasks stay in the graph's order
     return sorted(fuser.work, key=turn)

@@ -170,13 +170,14 @@ def _scattered(b: Builder, rows: Tensor, shape: Shape, axis: int, indices: Tenso
     return b.cast(b.combine("AddV2", wide, shape, target, indices, steps[axis]), rows.dtype)
 
 
-@rule("_ScatterAdd")
+@rule("_ScatterAdd", "_AssignAddRows")
 def _scatter_add(b: Builder, site: Site, base: Tensor, indices: Tensor, addend: Tensor) -> Tensor | None:
     if not _worth_a_pass(base, addend):
         return None
-    axis = site.attrs["axis"]
+    axis = site.attrs.get("axis", 0)
     rows = b.reshape(addend, replaced(base.shape, axis, *indices.shape))
-    return b.map("AddV2", base, _scattered(b, rows, base.shape, axis, checked_indices(b, indices, base.shape[axis])))
+    added = b.map("AddV2", base, _scattered(b, rows, base.shape, axis, checked_indices(b, indices, base.shape[axis])))
+    return b.next_value(base, added) if site.op.updates else added
 
 
 @rule("UnsortedSegmentSum")

@@ -165,20 +165,8 @@ def _mean(b: Builder, site: Site, x: Tensor) -> Tensor:
 
 @rule("Prod")
 def _prod(b: Builder, site: Site, x: Tensor) -> Tensor | None:
-    # Lanes of float64 could overflow, or meet 0 * inf, where a product taken in order does not.
-    if x.dtype.kind == "f":
-        return None if reduced_count(site) > 16 else b.cast(_product_in_order(b, site, b.cast(x, FLOAT64)), x.dtype)
-    return b.reduce("Mul", x, reduced_axes(site))
-
-
-def _product_in_order(b: Builder, site: Site, x: Tensor) -> Tensor:
-    axes = sorted(reduced_axes(site))
-    x = b.in_memory(x)
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    corners = np.ndindex(*(x.shape[axis] for axis in axes))
-    offsets = (sum(i * x.detail.steps[axis] for i, axis in zip(corner, axes, strict=True)) for corner in corners)
-    factors = (b.load(x.memory, shape, x.detail.moved(offset)) for offset in offsets)
-    return functools.reduce(functools.partial(b.map, "Mul"), factors)
+    # For floats the kernel rescales, so as not to overflow on the way to a result that fits.
+    return None if x.dtype.kind == "f" else b.reduce("Mul", x, reduced_axes(site))
 
 
 @rule("Max", "Any", "Min", "All")
