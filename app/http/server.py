@@ -13,6 +13,7 @@ import uvicorn
 
 from tapewire.app.http.application import Application
 from tapewire.app.http.connections import HttpConnection, SocketConnection
+from tapewire.app.http.reclaiming import keep_reclaiming
 
 _log = logging.getLogger("tapewire")
 # Longer than any client keeps an idle connection: if the two were equal, closing would race with reuse.
@@ -61,7 +62,8 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         if self.started:
-            self._watchman = asyncio.create_task(self._look_over_connections(), name="watchman")
+            chores = (self._look_over_connections(), keep_reclaiming(self._app.traffic))
+            self._chores = [asyncio.create_task(chore) for chore in chores]
             host, port = self._app.settings.host, self.servers[0].sockets[0].getsockname()[1]
             scheme = "https" if self.config.ssl else "http"
             self._announce(f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}")
@@ -74,8 +76,7 @@ class Server(uvicorn.Server):
         deadline = time.monotonic() + self._app.settings.shutdown_timeout_s
         while self._is_busy() and time.monotonic() < deadline and not self.force_exit:
             await asyncio.sleep(_DRAIN_POLL_S)
-        self._watchman.cancel()
-        for task in [*self.server_state.tasks] if traffic.in_flight else []:
+        for task in [*self._chores, *(self.server_state.tasks if traffic.in_flight else ())]:
             task.cancel()
         await super().shutdown(sockets)
         _log.info("stopped")

@@ -1,9 +1,12 @@
 """Flags, published limits, metrics, request ids and shutdown."""
 
+import asyncio
 import dataclasses
+import gc
 import json
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -24,6 +27,7 @@ from support import Caller, answer, do, op, problem, serving
 from websockets.sync.client import connect as open_socket
 
 from tapewire.app.cli import read_settings
+from tapewire.app.http.reclaiming import keep_reclaiming
 from tapewire.app.settings import Settings, flag_of
 from tapewire.wire import frames
 
@@ -101,6 +105,20 @@ def test_metrics_count_by_route_and_hold_no_ids(http):
     assert metric(http, "memory_live_bytes") >= 1 << 20
     assert "private" not in http.get("/metrics").text
     http.delete(caller.path)
+
+
+async def test_a_deleted_context_is_reclaimed_even_if_the_service_is_never_quiet():
+    async with embedded() as http, asyncio.timeout(30):
+        answer(await http.post("/v1/contexts", json={"id": "c"}))
+        context = weakref.ref(http.app.service.tenant().find("c").actor.context)
+        gc.collect()  # into the oldest generation, which the collector seldom visits
+        answer(await http.delete("/v1/contexts/c"))
+        http.app.traffic.frames_owed += 1
+        assert context() is not None
+        reclaiming = asyncio.create_task(keep_reclaiming(http.app.traffic, every_s=0.01))
+        while context() is not None:
+            await asyncio.sleep(0.01)
+        reclaiming.cancel()
 
 
 def test_request_ids(http):

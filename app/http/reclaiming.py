@@ -1,0 +1,34 @@
+"""Gives memory back to the system from time to time.
+
+`tapewire serve` has Python's collector run rarely, for speed. Evicted plans and deleted contexts hold cycles,
+so without this they would pile up for hours.
+"""
+
+import asyncio
+import ctypes
+import gc
+import sys
+import time
+
+from tapewire.app.http.traffic import Traffic
+
+_EVERY_S = 10.0
+# A collection stops everything, so it gets this share of the time at most: too little to move a 99th percentile.
+_SHARE = 0.005
+_POLL_S = 0.25
+
+
+async def keep_reclaiming(traffic: Traffic, every_s: float = _EVERY_S) -> None:
+    # glibc keeps freed memory that lies below any still in use.
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    rest_s = every_s
+    while True:
+        await asyncio.sleep(rest_s)
+        overdue = time.monotonic() + every_s
+        while traffic.in_flight and time.monotonic() < overdue:
+            await asyncio.sleep(_POLL_S)
+        began = time.thread_time()
+        gc.collect()
+        rest_s = max(every_s, (time.thread_time() - began) / _SHARE)
+        if trim is not None:
+            await asyncio.to_thread(trim, ctypes.c_size_t(0))
