@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tapewire.executor.compiler.overwrites import Pairs, offered
 from tapewire.executor.graph import Graph, Step
 from tapewire.executor.kernels import Routine, aliases_input
 from tapewire.executor.ops.record import Site, View
 
 _ALIGNMENT = 64
-Pairs = tuple[tuple[int, int], ...]
 
 
 @dataclass(eq=False)
@@ -53,14 +53,14 @@ class Layout:
         graph = self._graph
         risky = [i for i, step in enumerate(graph.steps) if step.site.may_fail or step.site.op.routine]
         earliest = max(risky, default=-1) + 1 if atomic else 0
-        pairs = []
-        for storage in dict.fromkeys(self.written.values()):
-            if storage.output is not None and storage.first >= earliest:
-                for i, slot in enumerate(graph.inputs):
-                    spent = self._storage[slot].last + (i not in storage.may_replace) <= storage.first
-                    if spent and graph.specs[slot] is graph.output_specs[storage.output]:
-                        pairs.append((i, storage.output))
-        return tuple(pairs)
+
+        def allowed(i: int, k: int) -> bool:
+            storage = self.written.get(graph.outputs[k])
+            if storage is None or storage.output != k or storage.first < earliest:
+                return False
+            return self._storage[graph.inputs[i]].last + (i not in storage.may_replace) <= storage.first
+
+        return offered(graph, allowed)
 
     def _last_reads(self) -> dict[int, int]:
         """For each slot, the last step that reads it or a view of it. Outputs are read after the last."""

@@ -5,8 +5,10 @@ import math
 import numpy as np
 from plans import applied, traced, with_gradients
 
-from tapewire.executor.graph_ops import call_site, if_site, scan_site, while_site
+from tapewire.executor.dispatcher import Term
+from tapewire.executor.graph_ops import call_site, if_site, while_site
 from tapewire.executor.ops.notation import op
+from tapewire.gradients.graphs import scan
 from tapewire.wire.errors import TapewireError
 
 # These round alike in NumPy and in native code, so whole graphs of them must agree exactly.
@@ -113,9 +115,11 @@ class Grower:
         return op("BroadcastTo", x, shape=(2, *(3 if n == 1 else n for n in x.shape)))
 
     def indices(self, size, shape):
-        return self.rng.integers(0, max(size, 1), shape).tolist()
+        return self.rng.integers(0, size or 1, shape).tolist()
 
     def gather(self, x):
+        if 0 in x.shape:
+            return x
         axis = self.axis(x)
         indices = self.indices(x.shape[axis] if x.ndim else 1, self.pick([(), (5,), (2, 19)]))
         rows = op("GatherV2", x, indices, axis=axis)
@@ -127,7 +131,7 @@ class Grower:
         def turn(carry, *others):
             terms = type(self)(self.rng, [*others, carry], self.depth + 1).grow(4)
             alike = [y for y in terms if y.handle.spec is carry.handle.spec]
-            return [alike[-1], alike[len(alike) // 2]]
+            return [self.bounded(alike[-1]), alike[len(alike) // 2]]
 
         return traced(turn, *examples)
 
@@ -136,8 +140,9 @@ class Grower:
         if not rows.ndim or not 0 < rows.shape[0] <= 7:
             rows = op("Pack", *[self.partner(x)] * 3)
         whole = self.partner(x)
-        site = scan_site(self.body(x, rows[0], whole), 1, 1, rows.shape[0], bool(self.rng.integers(2)))
-        return applied(site, x, rows, whole)
+        body, handles = self.body(x, rows[0], whole), [x.handle, rows.handle, whole.handle]
+        results = scan(x.dispatcher, body, handles, 1, 1, rows.shape[0], bool(self.rng.integers(2)))
+        return [Term(x.dispatcher, handle) for handle in results]
 
     def branch(self, x):
         y = self.partner(x)
@@ -168,6 +173,9 @@ class Exact(Grower):
         name = self.pick("Sum Sum Mean Max Min All Any")
         x = self.summable(x.astype("float32") if name == "Mean" else x) if name in ("Sum", "Mean") else x
         return op(name, x, axis=self.axes(x), keep_dims=bool(self.rng.integers(2)))
+
+    def bounded(self, x):
+        return x
 
     def cast(self, x):
         dtype = self.pick(DTYPES)
@@ -218,11 +226,11 @@ class Smooth(Grower):
     def more_moves(self):
         return [self.product, self.entropy]
 
-    def moves(self):
-        return [move for move in super().moves() if move not in (self.scan, self.branch)]
-
     def summable(self, x):
         return x
+
+    def bounded(self, x):
+        return op("Tanh", x)
 
     def unary(self, x):
         return op(self.pick(SMOOTH_UNARY), x)

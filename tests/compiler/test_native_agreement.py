@@ -7,6 +7,7 @@ import pytest
 from plans import native, run
 from random_graphs import exact_case, smooth_case
 
+from tapewire.executor.compiler.native import compilation
 from tapewire.executor.compiler.native.host import this_host
 from tapewire.executor.compiler.routines import plan_for
 from tapewire.wire.errors import InvalidArgumentError
@@ -83,3 +84,11 @@ def test_narrower_vectors_agree(seed, large):
     for make, check in ((exact_case, assert_same), (smooth_case, assert_close)):
         graph, inputs = make(1000 + seed, large)
         check(outcome(native(graph, host), inputs), outcome(plan_for(graph), inputs))
+
+
+@pytest.mark.parametrize("seed, large", cases(6, 3))
+def test_loops_that_are_cut_short_agree(seed, large, monkeypatch):
+    monkeypatch.setattr(compilation, "_STRETCHES", (1 + seed % 5,))
+    for make, check in ((exact_case, assert_same), (smooth_case, assert_close)):
+        graph, inputs = make(2000 + seed, large)
+        check(outcome(native(graph), inputs), outcome(plan_for(graph), inputs))

@@ -127,3 +127,13 @@ def test_an_output_takes_an_input_s_place_only_when_nothing_needs_it(make):
     with pytest.raises(InvalidArgumentError, match="Infinity"):
         run(plan, [given], outs={k: given for _, k in plan.overwrites})
     np.testing.assert_array_equal(given, infinite)
+
+
+@either_plan
+def test_many_like_variables_are_each_updated_in_place(make):
+    arrays = [whole_numbers(SIZE) for _ in range(60)]
+    plan = make(traced(lambda *ws: [op("AssignSub", w, w * 0.5) for w in ws[::-1]], *arrays))
+    assert {(59 - k, k) for k in range(60)} <= set(plan.overwrites)
+    assert len(plan.overwrites) <= 2 * 60
+    halves = [x / 2 for x in arrays[::-1]]
+    np.testing.assert_array_equal(run(plan, arrays, outs=dict(enumerate(arrays[::-1]))), halves)

@@ -2,8 +2,9 @@
 
 from tapewire.executor.compiler.loops import Body, composite
 from tapewire.executor.compiler.native.host import Host, this_host
-from tapewire.executor.compiler.native.instructions import Program
+from tapewire.executor.compiler.native.instructions import Control, Launch, Program
 from tapewire.executor.compiler.native.jit import NoRoomError
+from tapewire.executor.compiler.native.nests import Nest
 from tapewire.executor.compiler.native.pacing import NotCompiledError
 from tapewire.executor.compiler.native.routine import NativePlan
 from tapewire.executor.compiler.native.translation import Translator
@@ -16,7 +17,9 @@ from tapewire.executor.ops.record import Site
 
 MAX_STEPS = 100_000
 _SPARE_BYTES = 1 << 20
-_SHORT_STRETCH = 8
+_STRETCHES = (None, 64, 8)
+# Beyond this the caches thrash, and LLVM's time for the loop soars.
+_MAX_STREAMS = 80
 
 
 def compiled(plain: Plan, only_if_faster: bool = False, host: Host | None = None) -> NativePlan:
@@ -40,12 +43,11 @@ def compiled(plain: Plan, only_if_faster: bool = False, host: Host | None = None
         # The gradient of a While has a graph for each count, which is compiled when it is hot itself.
         return plain_routine(site) if site.op is COUNTED else composite(site, body_for)
 
-    # Fusing puts work off, which can keep more operands alive. Shorter loops keep closer to the plain order.
-    program = Translator(host, routine_of).translate(graph)
-    if not _fits(program, plain):
-        program = Translator(host, routine_of, _SHORT_STRETCH).translate(graph)
-        if not _fits(program, plain):
-            raise NotCompiledError("it would need much more memory")
+    # Long loops are best, unless they keep too many operands alive or stream through too many at once.
+    programs = (Translator(host, routine_of, stretch).translate(graph) for stretch in _STRETCHES)
+    program = next((p for p in programs if _fits(p, plain) and _most_streams(p) <= _MAX_STREAMS), None)
+    if program is None:
+        raise NotCompiledError("its loops would need too much memory, or too many operands")
     if only_if_faster and not program.wholly_native and program.cost > plain.cost:
         raise NotCompiledError("too few of its ops have native code")
     return NativePlan(plain, program, host)
@@ -56,3 +58,13 @@ def _fits(program: Program, plain: Plan) -> bool:
     specs = [spec for step in plain.graph.steps for spec in step.site.inputs + step.site.outputs]
     unplanned = 4 * max((spec.nbytes for spec in specs), default=0) + sum(x.nbytes for x in specs if not x.large)
     return program.frame_bytes <= 2 * plain.scratch + unplanned + _SPARE_BYTES
+
+
+def _most_streams(program: Program) -> int:
+    counts = [0]
+    for step in program.instructions:
+        if isinstance(step, Control):
+            counts += map(_most_streams, step.bodies)
+        elif isinstance(step, Launch) and isinstance(step.kernel, Nest) and step.kernel.vectors > 1:
+            counts.append(len(step.pointers))
+    return max(counts)

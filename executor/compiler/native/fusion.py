@@ -58,6 +58,7 @@ class _Fuser:
         if i == len(groups) or groups[i].level >= deadline or groups[i].formulas > self._stretch:
             groups.insert(i, Group(earliest, squeezed(shape)))
             self.work.append(groups[i])
+        groups[i].formulas += 1
         return groups[i]
 
     def _visit_tensor(self, x: Tensor) -> None:

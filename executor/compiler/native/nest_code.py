@@ -30,13 +30,12 @@ class _Emitter:
     def __init__(self, module: Module, nest: Nest, name: str) -> None:
         self._nest = nest
         self._last = len(nest.shape) - 1
-        vectors = int(np.prod(nest.shape[:-1])) * -(-nest.shape[-1] // nest.lanes)
-        tiny = vectors == 1 and len(nest.terms) <= 24
+        tiny = nest.vectors == 1 and len(nest.terms) <= 24
         kinds = ["ptr"] * nest.pointers + ["i64"]
         self._code = code = Function(module, name, "void", kinds, "alwaysinline" if tiny else "noinline")
         self._chunk = Value(code, code.parameters[-1], INT64)
         weight = sum(formulas.weight_of(term.detail) for term in nest.terms if term.kind is Kind.MAP)
-        self._inline = weight <= _INLINE_WEIGHT and vectors >= _INLINE_VECTORS
+        self._inline = weight <= _INLINE_WEIGHT and nest.vectors >= _INLINE_VECTORS
         self._indices: list[Value] = []
         self._values: dict[int, Value] = {}
         self._totals: dict[Sink, Cell] = {}

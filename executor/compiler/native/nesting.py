@@ -11,7 +11,7 @@ from tapewire.executor.compiler.native.formulas import neutral, weight_of
 from tapewire.executor.compiler.native.fusion import Group
 from tapewire.executor.compiler.native.host import Host
 from tapewire.executor.compiler.native.instructions import Launch, Pointer
-from tapewire.executor.compiler.native.nests import Access, Nest, Sink, Term
+from tapewire.executor.compiler.native.nests import Access, Nest, Sink, Term, positions_in
 from tapewire.executor.compiler.native.pacing import breathe
 from tapewire.executor.compiler.native.tensors import Buffer, Kind, Tensor, Write
 from tapewire.wire.dtypes import Shape
@@ -19,6 +19,7 @@ from tapewire.wire.dtypes import Shape
 # Chunks depend on the nest alone, never on the threads, so a sum is always added up in the same order.
 _CHUNK_COST = 25_000
 _LONG_CHUNK_COST = 5_000_000
+_LONG_CHAIN = 600
 _USUAL_CHUNKS = 16
 _MAX_CHUNKS = 256
 
@@ -109,12 +110,18 @@ def _arranged(terms: _Terms, sinks: Sequence[Sink], host: Host) -> Nest:
     reals = [term.dtype.itemsize for term in listed if term.dtype.kind == "f"]
     widest = host.vector_bytes // max(4, min(reals, default=max(term.dtype.itemsize for term in listed)))
     work = 4 + sum(weight_of(term.detail) for term in listed if term.kind is Kind.MAP)
+    # For each term, the axes that it varies along.
+    axes: list[set[int]] = []
+    for term in listed:
+        own = {axis for i in positions_in(term) for axis, step in enumerate(affines[i].steps) if step}
+        axes.append(own.union(*(axes[i] for i in term.operands)))
 
     def price(loop: tuple[int, int]) -> float:
         axis, extent = loop
         steps = [affines[access.position].steps[axis] for access in accesses]
         # Lanes far apart cost a cache line each; and a reduction along the lanes ends by folding them.
         scattered = sum(8 if abs(step) < 16 else 12 for step in steps if abs(step) > 1)
+        scattered += sum(12 for access in accesses if access.lookup is not None and axis in axes[access.lookup])
         folds = sum(
             2 * min(extent, widest).bit_length() for sink in sinks if not affines[sink.access.position].steps[axis]
         )
@@ -124,8 +131,9 @@ def _arranged(terms: _Terms, sinks: Sequence[Sink], host: Host) -> Nest:
     vector = min(reversed(loops), key=price)
     loops = [*(loop for loop in loops if loop is not vector), vector]
     shape = tuple(extent for _, extent in loops)
-    # Two registers at a time hide the latency of a chain of formulas.
-    lanes = min(widest * (2 if shape[-1] >= 16 * widest else 1), 1 << (shape[-1] - 1).bit_length())
+    # Several registers at a time hide the latency of a chain of formulas.
+    registers = 1 if shape[-1] < 16 * widest else 2 if work < _LONG_CHAIN else 4
+    lanes = min(widest * registers, 1 << (shape[-1] - 1).bit_length())
     moved = tuple(Affine(a.offset, tuple(a.steps[axis] for axis, _ in loops)) for a in affines)
     nest = Nest(shape, moved, listed, tuple(sinks), len(terms.pointers), lanes, shape[0])
     # Lanes that scatter could collide.

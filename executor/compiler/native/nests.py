@@ -11,9 +11,9 @@ from tapewire.executor.compiler.native.ir import NEAR_STRIDE
 from tapewire.executor.compiler.native.tensors import Kind
 from tapewire.wire.dtypes import DType, Shape
 
-_NS_PER_INSTRUCTION = 0.16
-_NS_PER_BYTE = 0.025
-_NS_PER_ROW = 1.5
+_NS_PER_INSTRUCTION = 0.14
+_NS_PER_BYTE = 0.015
+_NS_PER_ROW = 1.0
 # (position, size): holds where 0 <= position < size.
 Bound = tuple[int, int]
 
@@ -65,6 +65,10 @@ class Nest:
     def chunks(self) -> int:
         return -(-self.shape[0] // self.chunk_length)
 
+    @property
+    def vectors(self) -> int:
+        return math.prod(self.shape[:-1]) * -(-self.shape[-1] // self.lanes)
+
     @functools.cached_property
     def depths(self) -> list[int]:
         """For each term, the innermost axis that it varies along; -1 if there is none."""
@@ -78,11 +82,10 @@ class Nest:
     def cost(self) -> float:
         """Rough nanoseconds."""
         rank, size = len(self.shape), math.prod(self.shape)
-        rows = size // self.shape[-1]
-        vectors = rows * -(-self.shape[-1] // self.lanes)
+        rows, vectors = size // self.shape[-1], self.vectors
         instructions, moved = 4.0 * vectors, 0
         for term, depth in zip(self.terms, self.depths, strict=True):
-            weight = weight_of(term.detail) if term.kind is Kind.MAP else 1
+            weight = weight_of(term.detail) if term.kind is Kind.MAP else 0
             if depth < rank - 1:
                 instructions += weight * math.prod(self.shape[: depth + 1])
             elif weight >= LANE_BY_LANE:
@@ -97,6 +100,8 @@ class Nest:
                 access.lookup is not None and self.depths[access.lookup] == rank - 1
             ):
                 instructions += 6 * size
+        if vectors == 1:  # nothing hides the latency of one formula after another
+            instructions *= 2.5
         reductions = sum(sink.combine is not None for sink in self.sinks)
         return instructions * _NS_PER_INSTRUCTION + moved * _NS_PER_BYTE + rows * (1 + reductions) * _NS_PER_ROW
 

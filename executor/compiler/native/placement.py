@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tapewire.executor.compiler.native.instructions import Instruction, Interpreted, Launch, Program, aligned
 from tapewire.executor.compiler.native.pacing import breathe
 from tapewire.executor.compiler.native.tensors import Buffer
+from tapewire.executor.compiler.overwrites import offered
 from tapewire.executor.graph import Graph
 
 
@@ -71,15 +72,13 @@ def place(
 
     # An input must come back untouched from a failure, or from a loop that is cancelled.
     safe = 1 + max((i for i, instruction in enumerate(instructions) if _may_stop(instruction)), default=-1)
-    overwrites = []
-    for k, output in enumerate(outputs):
-        if graph.output_specs[k].large and first[output] >= safe:
-            shares = instructions[first[output]].shares
-            for i, given in enumerate(inputs):
-                spent_at = last.get(given, -1) + ((given, output) not in shares)
-                if graph.input_specs[i] is graph.output_specs[k] and spent_at <= first[output]:
-                    overwrites.append((i, k))
-    return Program(instructions, inputs, outputs, frame.size, tuple(overwrites))
+    shares = {pair for i, step in enumerate(instructions) for pair in step.shares if first[pair[1]] == i}
+
+    def allowed(i: int, k: int) -> bool:
+        given, output = inputs[i], outputs[k]
+        return max(safe, last.get(given, -1) + ((given, output) not in shares)) <= first[output]
+
+    return Program(instructions, inputs, outputs, frame.size, offered(graph, allowed))
 
 
 def _may_stop(instruction: Instruction) -> bool:
