@@ -191,8 +191,8 @@ class Exact(Grower):
         return op(self.pick("ArgMax ArgMin"), x, axis=self.axis(x))
 
     def lookup(self, x):
-        ids = op("Abs", self.summable(x.astype("float64"))) - self.pick([0, 1, 1, 1.5])
-        depth = self.pick([2, 4, 4, 4])
+        ids = op("Abs", self.summable(x.astype("float64"))) - self.pick([0, 1] * 8 + [1.5])
+        depth = self.pick([2] + [4] * 15)
         if self.rng.random() < 0.5:
             return op("OneHot", ids, depth=depth)
         return op("UnsortedSegmentSum", self.summable(x), ids, num_segments=depth)
@@ -211,7 +211,7 @@ class Exact(Grower):
         return op("CheckNumerics", x, message=f"after {len(self.terms)}") if self.rng.random() < 0.2 else x
 
     def repeat(self, x):
-        inner, turns = self.body(x), self.pick([1, 2, 3, 3, 3, 4])
+        inner, turns = self.body(x), self.pick([1, 2, 3] * 6 + [4])
 
         def turn(going, count, carry):
             return [count + 1 < turns, count + 1, applied(call_site(inner), carry)[0]]
