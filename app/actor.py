@@ -72,7 +72,7 @@ class Actor:
 
     def post(self, execution: Execution) -> asyncio.Future[None] | None:
         """None if its commands have all been run already; else a future for that."""
-        if self._letters and any(type(command) is commands.Cancel for command in execution.request.commands[-1:]):
+        if self._letters and self.context.options.mode == "sync":
             self._cancel_now(execution.request)
         return self._send(execution.steps())
 
@@ -138,15 +138,17 @@ class Actor:
         await self.settle(execution, self.post(execution))
 
     def _cancel_now(self, request: Request) -> None:
-        """In sync mode the mailbox may be waiting for the very work that this request is to end."""
+        """In sync mode the mailbox may be waiting for the very work that a cancel is to end."""
         context = self.context
         scope = context.root if request.scope is None else context.scopes.get(request.scope)
-        first = request.commands[0]
-        if scope is not None and context.options.mode == "sync":
-            lane = scope.named_lanes.get(first.name) if isinstance(first, commands.Lane) and first.name else scope.lane
-            if lane is not None:
-                context.engine.cancel(lane)
-                context.engine.pump()
+        match request.commands:
+            case [commands.Cancel() as cancel] if scope:
+                context.cancel(scope.lane, cancel.all)
+            case [commands.Lane(name=name), commands.Cancel() as cancel] if scope and (
+                not name or commands.is_id(name)
+            ):
+                context.cancel(scope.lane_named(name), cancel.all)
+        context.engine.pump()
 
     def _send(self, steps: Steps[None]) -> asyncio.Future[None] | None:
         if self._closed:

@@ -93,11 +93,18 @@ class Context:
         if name is None:
             return self.root
         if name == "once":
-            return Scope(self, self.root.space.names)
+            scope = Scope(self, self.root.space.names)
+            scope.lane.orphaned = True
+            return scope
         if name not in self.scopes:
             self.settings.require("max_scopes", len(self.scopes) + 1, "scopes", 429)
             self.scopes[check_id(name, "scope name")] = Scope(self, self.root.space.names)
         return self.scopes[name]
+
+    def cancel(self, lane: Lane, everything: bool = False) -> None:
+        self.engine.cancel(None if everything else lane)
+        if lane is self.root.lane:
+            self.engine.cancel_orphans()
 
     def drop_scope(self, name: str) -> None:
         if name in self.scopes:

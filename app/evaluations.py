@@ -16,7 +16,7 @@ from tapewire.gradients.names import Names
 from tapewire.wire import commands
 from tapewire.wire.dtypes import DTYPES, Array, DType
 from tapewire.wire.errors import InvalidArgumentError, NotFoundError, TapewireError, shown, suggestion
-from tapewire.wire.literals import read_literal, read_value
+from tapewire.wire.literals import is_boolean, read_literal, read_value
 from tapewire.wire.parsing import as_literal
 
 Question = commands.Grad | commands.FormulaGrad | commands.Check | commands.FormulaCheck
@@ -109,6 +109,8 @@ class _Reader:
             raise error.within(f"the points' values of {name!r}") from None
 
     def read(self, place: str, operand: Any, dtype: DType | None = None) -> Handle:
+        if dtype is not None and self._dtype and is_boolean(operand):
+            dtype = None
         try:
             if type(operand) is str and self._names is not None:
                 return self._names.tensor(operand)

@@ -14,7 +14,7 @@ from tapewire.app.context import Context
 from tapewire.app.replay import replay, tensor_infos
 from tapewire.app.scripts import Stretch
 from tapewire.app.turns import as_task
-from tapewire.app.waits import Drain, Values, Wait
+from tapewire.app.waits import Completion, Drain, Values, Wait
 from tapewire.executor.engine import Lane
 from tapewire.executor.handles import Handle, Variable
 from tapewire.gradients.backward import Steps
@@ -136,22 +136,26 @@ class Execution:
         return results is not None
 
     def _command(self, index: int, command: commands.Runnable, in_step: bool) -> Steps[None]:
+        if computes := in_step and isinstance(command, commands.Op | commands.Derivative | commands.Tensor):
+            self.lane.reopen(self.lane.close_epoch())
         if isinstance(command, commands.Derivative):
             found = yield from as_task(derive(self.space, command), self.context.engine, "backward pass")
             infos = self.tensors(index, found.ids, found.handles, command.fetch)
             result: Any = Gradients(infos, found.reasons if any(found.reasons) else None)
         else:
             result = self._immediate(index, command)
-        if in_step and isinstance(command, commands.Op | commands.Derivative):
-            drain = Drain(index, self.lane)
+        if computes:
+            completion = Completion(index, self.lane)
             if index + 1 == len(self.request.commands) and not self.request.pipelined:
-                self.waits.append(drain)
+                self.waits.append(completion)
             else:
-                yield drain.pending()
-                if failure := self.lane.take_failure(self.lane.close_epoch()):
+                yield completion.pending()
+                try:
+                    completion.conclude()
+                except TapewireError as failure:
                     if not self.request.pipelined:
-                        raise failure
-                    self.lane.note_failure(failure)
+                        raise
+                    self.lane.note_refusal(failure)
         self.answer(index, command, result)
 
     def answer(self, index: int, command: commands.Runnable, result: Any) -> None:
@@ -183,7 +187,7 @@ class Execution:
                 if context.after_sync is not None:
                     self.waits.append(context.after_sync(index))
             case commands.Cancel():
-                context.engine.cancel(self.lane)
+                context.cancel(self.lane, command.all)
             case commands.Function():
                 self._limit_function(command)
                 return describe(context.library.define(command, self._capture), with_plans=False)
@@ -241,7 +245,7 @@ class Execution:
 
     def _poison(self, command: commands.Runnable, error: TapewireError) -> None:
         """Left as they were, the ids would give later commands some older tensor."""
-        self.lane.note_failure(error)
+        self.lane.note_refusal(error)
         names = self.space.names
         names.release([name for name in releases(command) if name in names.bound])
         for name in writes(command):

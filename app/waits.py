@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from tapewire.executor.engine import Engine, Lane
 from tapewire.executor.handles import Handle
+from tapewire.wire.errors import TapewireError
 
 
 class Wait(Protocol):
@@ -73,15 +74,29 @@ class Drain:
         self.index = index
         self._lane = lane
         self._epoch = lane.close_epoch()
+        self._concluded = False
         self._drained = lane.engine.drained(None if everyone else lane)
 
     def pending(self) -> asyncio.Future[None] | None:
         return None if self._drained is None or self._drained.done() else self._drained
 
     def conclude(self) -> None:
-        if failure := self._lane.take_failure(self._epoch):
+        self._concluded = True
+        if failure := self._failure():
             raise failure.with_fields()
 
     def close(self) -> None:
         if self._drained is not None:
             self._drained.cancel()
+        if not self._concluded:
+            self._lane.reopen(self._epoch)
+
+    def _failure(self) -> TapewireError | None:
+        return self._lane.take_failure(self._epoch)
+
+
+class Completion(Drain):
+    """The end of one command in sync mode. It must have an epoch to itself, and answers only for that."""
+
+    def _failure(self) -> TapewireError | None:
+        return self._lane.take_outcome(self._epoch)

@@ -121,9 +121,10 @@ async def _keep_alive(session: Session, asks: bool) -> None:
     """An open connection keeps its context from expiring, unless the caller chose a `ttl_s`."""
     while asks:
         await asyncio.sleep(_HEARTBEAT_S)
-        with session.lock:
-            frame = session.channel.number(b'{"commands":[]}', [], None)
-        session.channel.send(frame)
+        # A thread that holds the lock may be waiting for this loop; and then the context is in use anyway.
+        if session.lock.acquire(blocking=False):
+            session.channel.send(session.channel.number(b'{"commands":[]}', [], None))
+            session.lock.release()
 
 
 async def _leave(session: Session, stays: bool) -> None:

@@ -11,9 +11,10 @@ from tapewire.client.formulas import as_python
 from tapewire.client.function import Arguments, Function, value_and_grad
 from tapewire.client.session import Session
 from tapewire.client.tape import Tape
-from tapewire.client.tensor import Tensor, Variable, as_array
+from tapewire.client.tensor import Tensor, Variable
 from tapewire.client.tracing import Defined
 from tapewire.client.trees import leaves_of, rebuild
+from tapewire.client.values import as_array
 from tapewire.wire import commands
 from tapewire.wire.errors import InvalidArgumentError, NotFoundError
 from tapewire.wire.replies import Checked, TensorList
@@ -116,9 +117,9 @@ class Context:
         """Waits for this task's work so far, and raises its first failure."""
         return self._session.ask([commands.Sync()], timeout_s, lambda _: None)
 
-    def cancel(self) -> Any:
-        """Ends this task's queued and looping work, and waits until the service has heard."""
-        return self._session.cancel()
+    def cancel(self, all: bool = False) -> Any:
+        """Ends this task's queued and looping work, or with `all` everyone's, and waits until the service has heard."""
+        return self._session.cancel(all)
 
     def save(self, name: str) -> Any:
         """Waits until the service has the context on disk under `name`, from which `restore=` starts another."""

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from tapewire.client.function import Arguments
 from tapewire.client.session import Session, session_of
-from tapewire.client.tensor import Tensor, as_array
+from tapewire.client.tensor import Tensor
 from tapewire.client.tracing import Body, Defined, Traced, issue_call, lifted_by
 from tapewire.client.trees import leaves_of, rebuild
+from tapewire.client.values import as_array
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire.errors import InvalidArgumentError
 
@@ -53,11 +55,11 @@ def _settle_carries(
 
 def cond(condition: Any, then: Callable[..., Any], otherwise: Callable[..., Any], *operands: Any) -> Any:
     """`then(*operands)` if the condition holds, else `otherwise(*operands)`. Only that one runs."""
-    leaves, structure = leaves_of(operands)
-    session = session_of([condition, *leaves])
-    inputs = [_tensor(session, x) for x in (condition, *leaves)]
+    session = session_of([condition, *leaves_of(operands)[0]])
+    arguments = Arguments(session, operands, {})
+    inputs = [_tensor(session, condition), *arguments.inputs]
     _require_condition("cond: the condition", [inputs[0]._spec])
-    first, second = (_trace(session, f, structure, [x._spec for x in inputs[1:]]) for f in (then, otherwise))
+    first, second = arguments.trace(then), arguments.trace(otherwise)
     if (first.specs, first.structure) != (second.specs, second.structure):
         raise InvalidArgumentError(
             f"cond: one branch returns {first.specs} and the other {second.specs}; they must agree in structure, "

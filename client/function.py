@@ -1,6 +1,7 @@
 """Python functions that run on the service as one op."""
 
 import functools
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +10,10 @@ import numpy as np
 
 from tapewire.client.session import Session, session_of
 from tapewire.client.tape import Tape
-from tapewire.client.tensor import Number, Tensor, Variable, as_array
-from tapewire.client.tracing import Body, Defined, Traced, issue_call, kind_of, lifted_by
+from tapewire.client.tensor import Tensor, Variable, kind_of
+from tapewire.client.tracing import Body, Defined, Traced, issue_call, lifted_by
 from tapewire.client.trees import flatten, leaves_of, rebuild
+from tapewire.client.values import as_array
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire.errors import InvalidArgumentError
 
@@ -36,7 +38,7 @@ class Arguments:
             if isinstance(leaf, Variable):
                 signature.append(leaf._key)
             elif isinstance(leaf, Tensor | np.ndarray | np.generic | float | list):
-                kind = Number if type(leaf) in (float, Number) else Tensor
+                kind = kind_of(leaf)
                 self.inputs.append(leaf if isinstance(leaf, Tensor) else session.upload(as_array(leaf, None)))
                 signature.append((kind, self.inputs[-1]._spec))
             elif isinstance(leaf, Hashable):
@@ -71,13 +73,20 @@ class Function:
         self._function = function
         self._plans: OrderedDict[Hashable, _Plan] = OrderedDict()
 
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As a method, it is traced for each instance."""
+        return self if instance is None else types.MethodType(self, instance)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(self._session, args, kwargs)
         plan, inputs = self._plans.get(arguments.signature), arguments.inputs
         if plan is None:
             traced = arguments.trace(self._function)
             lifted = lifted_by(traced)
-            plan, inputs = _Plan(Defined(traced, lifted), traced.specs, traced.structure), [*inputs, *lifted.values()]
+            plan, inputs = (
+                _Plan(Defined(traced, lifted, transparent=True), traced.specs, traced.structure),
+                [*inputs, *lifted.values()],
+            )
             if not lifted:  # else it closed over tensors of the trace that is under way, and ends with that
                 self._plans[arguments.signature] = plan
                 if len(self._plans) > _SIGNATURES:

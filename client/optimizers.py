@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tapewire.client.tensor import Tensor, Variable, as_array
+from tapewire.client.tensor import Tensor, Variable
 from tapewire.client.trees import leaves_of
+from tapewire.client.values import as_array
 from tapewire.executor.ops.notation import op
 from tapewire.wire.errors import InvalidArgumentError
 

@@ -2,31 +2,38 @@
 
 import asyncio
 import contextvars
-import math
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import numpy as np
 from anyio.from_thread import BlockingPortal
 
-from tapewire.client.channel import SOCKET_BYTES, Channel
+from tapewire.client.channel import SOCKET_BYTES, Channel, Frame
 from tapewire.client.http import Http
 from tapewire.client.outbox import Outbox
 from tapewire.client.sheet import Sheet, State
-from tapewire.client.tensor import Number, Tensor, Variable, as_array
+from tapewire.client.tensor import Number, Tensor, Variable
+from tapewire.client.values import as_array, json_literal, plain
 from tapewire.executor.ops.binding import BINDINGS, Binding, bind
+from tapewire.executor.ops.notation import with_floats_kept
 from tapewire.executor.ops.random import KEY
 from tapewire.executor.ops.record import OPS, Site
 from tapewire.executor.ops.spec import Spec, spec, spec_of
 from tapewire.wire import commands
-from tapewire.wire.dtypes import DTYPES, NAMES, Array
-from tapewire.wire.errors import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError
+from tapewire.wire.dtypes import DTYPES, FLOAT64, NAMES, Array
+from tapewire.wire.errors import (
+    AlreadyExistsError,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+)
 from tapewire.wire.replies import ListedTensor
 
 T = TypeVar("T")
 
+_PATIENCE_S = 0.05
 _open: list["Session"] = []
 _innermost: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("tapewire session", default=None)
 
@@ -49,7 +56,7 @@ class Session:
         self._serve(threading.current_thread)
 
     def _serve(self, caller: Callable[[], object]) -> None:
-        self._caller = caller
+        self.caller = caller
         self.outbox = Outbox(None if self._shared else caller(), self._limits)
         self.state = contextvars.ContextVar("tapewire state", default=State(self.outbox))  # noqa: B039
 
@@ -69,7 +76,7 @@ class Session:
         """Where this caller's next command goes, set up for it. Hold the lock while writing there."""
         state = self.state.get()
         sheet = state.sheet
-        if sheet is self.outbox and (caller := self._caller()) is not self.outbox.caller:
+        if sheet is self.outbox and (caller := self.caller()) is not self.outbox.caller:
             self.outbox.switch(caller)
         if state is not sheet.state:
             sheet.adopt(state)
@@ -83,14 +90,17 @@ class Session:
         """This is the hot path. A call seen before, of a small plain op, takes only this method."""
         sheet = self.state.get().sheet
         inputs: list[Any] = []
+        keys = []
         key: list[Any] = [name, repr(attrs) if attrs else None]
         for x in operands:
             kind = type(x)
             if (kind is Tensor or kind is Variable) and x._sheet is sheet:
                 inputs.append(x.id)
+                keys.append(x._key)
                 key.append(x._spec)
             else:
                 inputs.append(x)
+                keys.append(0)
                 key.append(x if (kind is float or kind is int) and x and x - x == 0 else None)
         binding = BINDINGS.get(tuple(key))
         if binding is None or not binding.plain:
@@ -99,21 +109,22 @@ class Session:
             self.sheet()
             result = Tensor(self, sheet, sheet.take_id(), binding.site.outputs[0])
             sheet.commands.append(
-                commands.Op(op=name, inputs=inputs, attrs=_plain(attrs) if attrs else None, outputs=[result.id])
+                commands.Op(op=name, inputs=inputs, attrs=plain(attrs) if attrs else None, outputs=[result.id])
             )
-            for tape in sheet.active:
-                tape._note(binding.site, operands, (result._key,))
+            for trail in sheet.active:
+                trail.note(binding.site, keys, (result._key,))
             if len(sheet.commands) >= self.outbox.full_commands:
                 self.flush_if_full()
         return result
 
     def _issue_any(self, name: str, given: Sequence[Any], raw_attrs: Mapping[str, Any] | None) -> Any:
-        op, attrs = OPS[name], _plain(raw_attrs or {})
+        op, attrs = OPS[name], plain(raw_attrs or {})
         operands = [self.operand(x) for x in given]
         numbers = [x for x in operands if isinstance(x, Number)]
-        typed = [x.dtype for x in operands if isinstance(x, Tensor) and not isinstance(x, Number) and x._spec.is_float]
-        if numbers and typed and (dtype := np.result_type(*typed)) != np.float64:
-            operands = [x.astype(dtype) if isinstance(x, Number) else x for x in operands]
+        if numbers:
+            operands = _narrowed(operands)
+        if not op.updates:
+            operands = list(with_floats_kept(operands))
         for position, x in enumerate(operands[: op.updates]):
             if not isinstance(x, Variable):
                 raise InvalidArgumentError(f"{name}: input {position} must be a variable; make it with ctx.variable.")
@@ -131,20 +142,20 @@ class Session:
         operands: Sequence[Any],
         attrs: dict[str, Any],
         outputs: Sequence[Spec],
-        site: Site,
+        site: Site | None,
         kind: type[Tensor] = Tensor,
-        noted: Sequence[Any] | None = None,
     ) -> list[Tensor]:
-        """`noted` are the inputs as tapes see them, where that is more than `operands`."""
-        inputs = [x.id if isinstance(x, Tensor) else _literal(x) for x in operands]
+        """Without a `site`, the caller notes the op on the active trails itself, under the lock."""
+        inputs = [x.id if isinstance(x, Tensor) else json_literal(x) for x in operands]
         with self.lock:
             sheet = self.sheet()
             results = [(kind if spec.is_float else Tensor)(self, sheet, sheet.take_id(), spec) for spec in outputs]
             sheet.commands.append(
                 commands.Op(op=name, inputs=inputs, attrs=attrs or None, outputs=[x.id for x in results])
             )
-            for tape in sheet.active if results else ():
-                tape._note(site, operands if noted is None else noted, [x._key for x in results])
+            if site is not None:
+                for trail in sheet.active:
+                    trail.note(site, [getattr(x, "_key", 0) for x in operands], [x._key for x in results])
             self.flush_if_full()
         return results
 
@@ -152,6 +163,8 @@ class Session:
         """A tensor that this caller's sheet can name, or an untyped literal."""
         if isinstance(x, np.ndarray | np.generic):
             x = self.upload(as_array(x, None))
+        elif isinstance(x, list | tuple):
+            x = plain(x)
         elif isinstance(x, str):
             raise InvalidArgumentError(f"an op's input must be a tensor, an array or a number, but one is {x[:40]!r}.")
         if isinstance(x, Tensor) and x._sheet is not (sheet := self.state.get().sheet):
@@ -189,7 +202,7 @@ class Session:
 
     def _new(self, described: Spec, name: str | None, trainable: bool | None) -> Tensor:
         outbox = self.outbox
-        outbox.switch(self._caller())
+        outbox.switch(self.caller())
         if name in self._named:
             raise AlreadyExistsError(f"{name!r} is a variable; update it with assign.")
         given = outbox.take_id() if name is None else commands.check_id(name, "name")
@@ -219,11 +232,15 @@ class Session:
         if asyncio.iscoroutine(flushed):
             flushed.close()
 
+    def cut(self, waiting: list[Any], timeout_s: float | None = None) -> Frame:
+        """It has its place in the order, and so must be sent."""
+        with self.lock:
+            self.outbox.switch(self.caller())
+            return self.channel.number(*self.outbox.cut(waiting), timeout_s)
+
     def ask(self, waiting: list[Any], timeout_s: float | None, then: Callable[[list[Any]], Any]) -> Any:
         """Sends all that is buffered, then `waiting`. Gives `then` of their results, or an awaitable of that."""
-        with self.lock:
-            self.outbox.switch(self._caller())
-            frame = self.channel.number(*self.outbox.cut(waiting), timeout_s)
+        frame = self.cut(waiting, timeout_s)
         if self.portal is None:
             return _finish(self.channel.send(frame), then)
         return self.wait(lambda: _finish(self.channel.send(frame), then))
@@ -244,7 +261,7 @@ class Session:
             )
         # A large value is fetched by a request of its own, by when a variable may have moved on.
         kept = [self.operand(x) for x in tensors]
-        kept = [self.issue("StopGradient", (x,), None) if type(x) is Variable and _is_bulky(x) else x for x in kept]
+        kept = [self.variable_from(x, None, False) if type(x) is Variable and _is_bulky(x) else x for x in kept]
 
         def deliver(arrays: list[Array]) -> Any:
             for tensor, array in zip(tensors, arrays, strict=True):
@@ -266,19 +283,18 @@ class Session:
         reads = [commands.Read(id=x.id) for x in kept if not _is_bulky(x)]
         return self.ask(reads, timeout_s, deliver if len(reads) == len(kept) else with_bulky)
 
-    def cancel(self) -> Any:
-        """In order; and if earlier frames are held up, perhaps by the work to be cancelled, also past them."""
-        lane, held_up = self.outbox.lane_of(self._caller()), self.channel.busy
-        with self.lock:
-            self.outbox.switch(self._caller())
-            frame = self.channel.number(*self.outbox.cut([commands.Cancel()]), None)
+    def cancel(self, everything: bool) -> Any:
+        """In order; and if that is held up, perhaps by the work to be cancelled, also past the frames before it."""
+        command = commands.Cancel(all=everything)
+        urgent = commands.Batch(commands=[commands.Lane(name=self.outbox.lane_of(self.caller())), command])
+        frame = self.cut([command])
         sent = None if self.portal else self.channel.send(frame)
 
         async def finish() -> None:
             answered = sent or self.channel.send(frame)
-            urgent = commands.Batch(commands=[commands.Lane(name=lane), commands.Cancel()])
-            while held_up and not (await asyncio.wait([answered], timeout=0.05))[0]:
-                await self.http.json("POST", f"{self.path}/batch", urgent)
+            while not (await asyncio.wait([answered], timeout=_PATIENCE_S))[0]:
+                with suppress(DeadlineExceededError):
+                    await self.http.json("POST", f"{self.path}/batch", urgent, params={"timeout_s": _PATIENCE_S})
             await answered
 
         return self.wait(finish)
@@ -303,25 +319,9 @@ def _is_bulky(tensor: Tensor) -> bool:
     return tensor._spec.nbytes > SOCKET_BYTES
 
 
-def _plain(value: Any) -> Any:
-    """Attributes as JSON has them, and safe from later changes by the caller."""
-    if type(value) in (int, bool, str, float) or value is None:
-        return value
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if item is not None}
-    if isinstance(value, np.dtype | type):
-        return np.dtype(value).name
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    return [_plain(item) for item in value] if isinstance(value, list | tuple | range) else value
-
-
-def _literal(value: Any, nested: bool = False) -> Any:
-    """JSON has no NaN, and in an input's place a string would be an id."""
-    if isinstance(value, dict):
-        return {**value, "value": _literal(value.get("value"), True)}
-    if isinstance(value, list | tuple):
-        return [_literal(item, True) for item in value]
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else str(value) if nested else {"value": str(value)}
-    return value
+def _narrowed(operands: list[Any]) -> list[Any]:
+    """With each traced Python float in the dtype of the float tensors beside it, where it fits that."""
+    typed = [x.dtype for x in operands if isinstance(x, Tensor) and not isinstance(x, Number) and x._spec.is_float]
+    dtype = np.result_type(*typed) if typed else FLOAT64
+    fits = [isinstance(x, Number) and x.NARROWEST.itemsize <= dtype.itemsize < 8 for x in operands]
+    return [x.astype(dtype) if narrow else x for x, narrow in zip(operands, fits, strict=True)]

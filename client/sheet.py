@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tapewire.executor.ops.flow import Trail
 from tapewire.wire import commands
 
 if TYPE_CHECKING:
@@ -37,17 +38,17 @@ class Sheet:
         self.commands: list[Any] = []
         self.ids = Ids(f"{prefix}t")
         self.tape_ids = Ids(f"{prefix}tape")
-        # The tapes that the next op belongs on, as worked out for `state`.
+        # The trails of the tapes that the next op belongs on, as worked out for `state`.
         self.state: State | None = None
-        self.active: list[Tape] = []
+        self.active: list[Trail] = []
         # The tapes that the service knows, by id, and whether each is recording there.
         self.tapes: dict[str, bool] = {}
 
     def adopt(self, state: "State") -> None:
         """Pauses and resumes the service's tapes, so that they record just what this caller's tapes should."""
         self.state = state
-        self.active = [tape for tape in state.tapes if tape._is_recording()]
-        wanted = {tape.id for tape in self.active}
+        wanted = {tape.id: tape._trail for tape in state.tapes if tape._is_recording()}
+        self.active = list(wanted.values())
         for name, recording in self.tapes.items():
             if recording != (name in wanted):
                 self.commands.append(commands.Pause(tape=name) if recording else commands.Resume(tape=name))

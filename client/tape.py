@@ -7,8 +7,9 @@ from typing import Any, Literal, Self
 
 from tapewire.client.session import Session
 from tapewire.client.sheet import Sheet, State
-from tapewire.client.tensor import Tensor, as_array
+from tapewire.client.tensor import Tensor
 from tapewire.client.trees import leaves_of, rebuild
+from tapewire.client.values import as_array
 from tapewire.executor.ops.flow import Trail, explain_null, upstream
 from tapewire.executor.ops.record import OPS, Site
 from tapewire.executor.ops.spec import Spec, spec
@@ -52,11 +53,11 @@ class Tape:
         return self
 
     def __exit__(self, *_: object) -> None:
-        outer = self._outer.pop()
-        self._entered = bool(self._outer)
-        self._session.state.set(outer)
-        outer.sheet.state = None
-        outer.sheet.active = []
+        with self._session.lock:
+            outer = self._outer.pop()
+            self._entered = bool(self._outer)
+            self._session.state.set(outer)
+            outer.sheet.state = None
 
     def __del__(self) -> None:
         if self._sheet is not None and not self._spent:
@@ -130,13 +131,6 @@ class Tape:
     def _is_recording(self) -> bool:
         return self._entered and not self._spent
 
-    def _note(self, site: Site, operands: Sequence[Any], outputs: Sequence[int]) -> None:
-        self._follow(site, [x._key if isinstance(x, Tensor) else 0 for x in operands], outputs)
-
-    def _follow(self, site: Site, inputs: Sequence[int], outputs: Sequence[int]) -> None:
-        if (flows := self._trail.follow(site, inputs, outputs)) is not None:
-            self._trail.entries.append((site, flows, inputs, outputs, None))
-
     def _start(self) -> Sheet:
         if self._spent:
             raise FailedPreconditionError("the tape has given its gradient; use persistent=True to ask more than once.")
@@ -167,13 +161,10 @@ class Tape:
 
     def _like(self, given: Any, likes: Sequence[Tensor], structure: Any, what: str) -> list[Tensor]:
         """A tensor in the shape of each of `likes`."""
-        values = (
-            [given]
-            if structure is None
-            else list(given)
-            if isinstance(given, list) and len(given) == len(likes)
-            else leaves_of(given)[0]
-        )
+        if structure is None:
+            values = [given]
+        else:  # a list of numbers is one value for each tensor here, and not one array
+            values = given if isinstance(given, list) and len(given) == len(likes) else leaves_of(given)[0]
         if len(values) != len(likes):
             raise InvalidArgumentError(f"{what} must have {len(likes)} entries, but it has {len(values)}.")
         tensors = []
@@ -228,10 +219,10 @@ class Tape:
             sheet.commands.append(kind(tape=self.id, unconnected="zero", **ids, **fields))
             self.null_reasons = self._nulls(kind, targets, sources) if unconnected == "none" else [None] * len(specs)
             for outer in sheet.active:
-                if outer is not self:
+                if outer is not self._trail:
                     used = {key for entry in self._trail.entries for key in (*entry[2], *entry[3])}
                     used.update(x._key for x in directions)
-                    outer._follow(OPAQUE, [key for key in used if outer._trail.watches(key)], [g._key for g in results])
+                    outer.note(OPAQUE, [key for key in used if outer.watches(key)], [g._key for g in results])
             if not self._persistent:
                 self._spent, self._trail = True, Trail()
                 sheet.drop_tape(self.id)

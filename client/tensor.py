@@ -1,6 +1,7 @@
 """Tensors and variables, as Python holds them: an id, a dtype and a shape."""
 
 import itertools
+import math
 from collections.abc import Generator, Mapping, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -11,9 +12,8 @@ from tapewire.client.sheet import Sheet
 from tapewire.executor.ops.notation import Operand
 from tapewire.executor.ops.record import DEVICE
 from tapewire.executor.ops.spec import Spec
-from tapewire.wire.dtypes import DTYPES, INT64, Array, checked_shape, dtype_named
-from tapewire.wire.errors import FailedPreconditionError, InvalidArgumentError
-from tapewire.wire.literals import convert, read_value
+from tapewire.wire.dtypes import FLOAT16, FLOAT32, Array
+from tapewire.wire.errors import FailedPreconditionError
 
 if TYPE_CHECKING:
     from tapewire.client.session import Session
@@ -105,9 +105,24 @@ class Tensor(Operand):
 
 
 class Number(Tensor):
-    """A Python float passed to a traced function. Like that float, it takes its neighbours' dtype."""
+    """A Python float passed to a traced function. Like that float, it takes its neighbours' dtype where it fits."""
 
     __slots__ = ()
+    NARROWEST = FLOAT16
+
+
+class _LargeNumber(Number):
+    __slots__ = ()
+    NARROWEST = FLOAT32
+
+
+def kind_of(value: Any) -> type[Tensor]:
+    """The class of the placeholder that stands for an argument in a trace."""
+    if type(value) is not float:
+        return type(value) if isinstance(value, Number) else Tensor
+    if not 65504 < abs(value) < math.inf:
+        return Number
+    return _LargeNumber if abs(value) < 3.4e38 else Tensor
 
 
 class Variable(Tensor):
@@ -143,22 +158,3 @@ class Variable(Tensor):
 
     def _remember(self, array: Array) -> None:
         """A function call may change a variable unseen, so its value is never known."""
-
-
-def as_array(value: Any, dtype: Any, copy: bool = True) -> Array:
-    """Python numbers and lists are float64, as on the wire; arrays keep their dtype."""
-    wanted = None if dtype is None else dtype_named(dtype if isinstance(dtype, str) else np.dtype(dtype).name)
-    first = value
-    while isinstance(first, list | tuple) and first:
-        first = first[0]
-    if isinstance(first, int | float | str | list | tuple | None) and not isinstance(first, np.generic):
-        return read_value(value, wanted)
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise InvalidArgumentError("the array has masked entries; fill them first.")
-    array = np.asarray(value)
-    if array.dtype.kind not in "biuf":
-        raise InvalidArgumentError(f"the data is {array.dtype}, but a tensor is one of {', '.join(DTYPES)}.")
-    checked_shape(array.shape)
-    fallback = INT64 if array.dtype.kind == "u" else DTYPES["float64"]
-    result = convert(array, wanted or DTYPES.get(array.dtype.name, fallback))
-    return np.array(result, order="C", copy=(copy and result is array) or None)

@@ -7,8 +7,10 @@ from tapewire.client.outbox import Outbox, misplaced
 from tapewire.client.session import Session
 from tapewire.client.sheet import Sheet, State
 from tapewire.client.tape import OPAQUE
-from tapewire.client.tensor import Number, Tensor, as_array
+from tapewire.client.tensor import Tensor
 from tapewire.client.trees import leaves_of
+from tapewire.client.values import as_array
+from tapewire.executor.ops.flow import Trail, upstream
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire import commands
 
@@ -27,20 +29,30 @@ class Body(Sheet):
         self.lifted: dict[int, tuple[Tensor, Tensor]] = {}
         # The functions that it calls must stay defined until it is.
         self.callees: list[Defined] = []
+        # All its ops, from which a call's tapes learn which inputs each result depends on.
+        self.trail = Trail()
+
+    def adopt(self, state: State) -> None:
+        super().adopt(state)
+        self.active.append(self.trail)
 
     def param(self, spec: Spec, kind: type[Tensor] = Tensor) -> Tensor:
         self.params.append(kind(self.session, self, f"_arg{len(self.params)}", spec))
-        return self.params[-1]
+        return self._followed(self.params[-1])
+
+    def _followed(self, tensor: Tensor) -> Tensor:
+        self.trail.seen[tensor._key] = True
+        return tensor
 
     def refer(self, tensor: Tensor) -> Tensor:
         if tensor._sheet is self.session.outbox:
-            return self.captured.setdefault(tensor._key, tensor)
+            return self._followed(self.captured.setdefault(tensor._key, tensor))
         if tensor._key not in self.lifted:
             if isinstance(self.parent, Outbox):
                 raise misplaced(tensor)
             outer = tensor if tensor._sheet is self.parent else self.parent.refer(tensor)
             self.lifted[tensor._key] = (outer, type(tensor)(self.session, self, self.take_id(), tensor._spec))
-        return self.lifted[tensor._key][1]
+        return self._followed(self.lifted[tensor._key][1])
 
     def run(self, function: Callable[[], Any]) -> "Traced":
         """A number among the results is made a tensor."""
@@ -81,13 +93,21 @@ class Defined:
         position: int | None = None,
         carried: bool = False,
         gradient: "Defined | None" = None,
+        transparent: bool = False,
     ) -> None:
-        """The `lifted` parameters go at `position`, or last. If `carried`, they are returned there too."""
+        """The `lifted` parameters go at `position`, or last. If `carried`, they are returned there too.
+
+        A `transparent` function is called plainly, so its gradients go just where its own ops lead.
+        """
         body, outbox = traced.body, traced.body.session.outbox
         self._outbox = outbox
         self.name: str = next(outbox.function_names)
         self.captured: dict[int, Tensor] = body.captured | (gradient.captured if gradient else {})
         extra = [body.lifted[key][1].id if key in body.lifted else body.take_id() for key in lifted]
+        # For each result, the positions of the inputs it depends on: the parameters, then the captured tensors.
+        own = [x._key for x in body.params] + [body.lifted[key][1]._key if key in body.lifted else 0 for key in lifted]
+        reached = [upstream(body.trail.entries, [result._key]) for result in traced.results] if transparent else []
+        self.depends = [[i for i, key in enumerate([*own, *self.captured]) if key in keys] for keys in reached]
         params, returns = [x.id for x in body.params], [x.id for x in traced.results]
         at = len(params) if position is None else position
         params[at:at] = extra
@@ -119,11 +139,14 @@ def issue_call(
     captured = [x for function in functions for x in function.captured.values()]
     if isinstance(sheet, Body):
         sheet.callees += functions
-        sheet.captured |= {x._key: x for x in captured}
+        captured = [sheet.refer(x) for x in captured]
     named = {name: value.name if isinstance(value, Defined) else value for name, value in attrs.items()}
-    noted = [x for x in (*operands, *captured) if x._spec.is_float]
-    return session.write_op(op, operands, named, specs, OPAQUE, noted=noted)
-
-
-def kind_of(tensor: Tensor) -> type[Tensor]:
-    return Number if isinstance(tensor, Number) else Tensor
+    with session.lock:
+        results = session.write_op(op, operands, named, specs, None)
+        for trail in sheet.active:
+            keys = [x._key if x._spec.is_float else 0 for x in (*operands, *captured)]
+            for result, positions in zip(results, functions[0].depends, strict=False):
+                trail.note(OPAQUE, [keys[i] for i in positions], [result._key])
+            if not functions[0].depends:
+                trail.note(OPAQUE, keys, [result._key for result in results])
+    return results

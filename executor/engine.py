@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from tapewire.executor.kernels import Budget, aliases_input, finish
 from tapewire.executor.ops.record import INLINE_COST, Site
 from tapewire.executor.ops.spec import spec, spec_of
 from tapewire.executor.runner import Runner
-from tapewire.executor.runs import Node, Run, Updates
+from tapewire.executor.runs import Node, Run, Updates, aborted_by
 from tapewire.executor.scheduler import Scheduler
 from tapewire.executor.timeline import Timeline
 from tapewire.wire.dtypes import BOOL, Array
@@ -76,8 +77,13 @@ class Engine:
     def cancel(self, lane: "Lane | None" = None) -> None:
         self.scheduler.cancel([node for node in self.scheduler.pending.values() if lane in (None, node.lane)])
 
+    def cancel_orphans(self) -> None:
+        if orphans := [node for node in self.scheduler.pending.values() if node.lane.orphaned]:
+            self.scheduler.cancel(orphans)
+
     def cancel_unwanted(self, lane: "Lane") -> None:
         """Ends the work of a lane that is going away, except what a variable or someone else awaits."""
+        lane.orphaned = True
         unwanted: set[Node] = set()
         for node in reversed(self.scheduler.pending.values()) if lane.pending else ():
             if node.lane is lane and not node.updates:
@@ -134,6 +140,11 @@ def _resolve(futures: Iterable[asyncio.Future[None]]) -> None:
             future.set_result(None)
 
 
+class Epoch(NamedTuple):
+    number: int
+    gate: Handle | None
+
+
 class Lane:
     """One caller's ops within an engine: failures, `sync` and `cancel` reach no further than this."""
 
@@ -141,9 +152,12 @@ class Lane:
         self.engine = engine
         self.strictly_ordered = engine.abort
         self.pending = 0
+        # Its scope is gone, or has no name, so only the context's own `cancel` can reach its work.
+        self.orphaned = False
         # An epoch is the work between two syncs. Each keeps its first failure.
         self._epoch = 0
         self._failures: dict[int, tuple[int, TapewireError]] = {}
+        self._last_cancelled: tuple[int, TapewireError] | None = None
         self._gate: Handle | None = None
 
     @property
@@ -183,21 +197,38 @@ class Lane:
         if not ledger.could_promise(needed):
             ledger.require(name, needed, freed_bytes(leaving))
 
-    def close_epoch(self) -> int:
+    def close_epoch(self) -> Epoch:
+        closed = Epoch(self._epoch, self._gate)
         self._gate = None
         self._epoch += 1
-        return self._epoch
+        return closed
 
-    def note_failure(self, error: TapewireError, epoch: int | None = None, order: int | None = None) -> None:
-        epoch = self._epoch if epoch is None else epoch
-        order = self.engine.scheduler.submitted if order is None else order
-        if not isinstance(error, CancelledError) and order < self._failures.get(epoch, (order + 1,))[0]:
+    def reopen(self, epoch: Epoch) -> None:
+        """Its sync was abandoned, so under `abort` its failures go on stopping later ops."""
+        self._gate = self._gate or epoch.gate
+
+    def note_failure(self, error: TapewireError, epoch: int, order: int) -> None:
+        if isinstance(error, CancelledError):
+            self._last_cancelled = (epoch, error)
+        elif order < self._failures.get(epoch, (order + 1,))[0]:
             self._failures[epoch] = (order, error)
 
-    def take_failure(self, before_epoch: int) -> TapewireError | None:
-        """The first failure of the closed epochs, all of which are then forgotten."""
-        found = [self._failures.pop(epoch) for epoch in sorted(self._failures) if epoch < before_epoch]
+    def note_refusal(self, error: TapewireError) -> None:
+        """For a command whose sender has not waited, and to whom it is therefore a failure like any other."""
+        self.note_failure(error, self._epoch, self.engine.scheduler.submitted)
+        if self.engine.abort and not isinstance(error, CancelledError):
+            self._gate = Handle(_TOKEN, 0, error=aborted_by(error))
+
+    def take_failure(self, last: Epoch) -> TapewireError | None:
+        """The first failure up to the end of that epoch. All of them are then forgotten."""
+        found = [self._failures.pop(epoch) for epoch in sorted(self._failures) if epoch <= last.number]
         return found[0][1] if found else None
+
+    def take_outcome(self, epoch: Epoch) -> TapewireError | None:
+        """The failure, or else the cancellation, of that one epoch."""
+        if epoch.number in self._failures:
+            return self._failures.pop(epoch.number)[1]
+        return self._last_cancelled[1] if self._last_cancelled and self._last_cancelled[0] == epoch.number else None
 
     def _gate_is_open(self) -> bool:
         return self._gate is None or (self._gate.waiters is None and self._gate.error is None)

@@ -65,7 +65,8 @@ class Node:
             return CancelledError(f"{self.site.op.name.lstrip('_')} was cancelled before it finished.")
         if self.gate is not None and self.gate.error is not None:
             return self.gate.error
-        for handle in self.inputs:
+        # Assign does not read the old value, and so mends a variable that was made from a failed tensor.
+        for handle in self.inputs[self.site.op.name == "Assign" :]:
             if handle.error is not None:
                 return handle.error
         return None
@@ -138,6 +139,8 @@ def _fail(node: Node, error: TapewireError) -> None:
     if node.gate is not None and node.next_gate is not None:
         node.next_gate.error = node.gate.error
         if node.gate.error is None and not isinstance(error, CancelledError):
-            node.next_gate.error = AbortedError(
-                f"this op was skipped, as all are until the next sync, after a failure: {error.detail}"
-            )
+            node.next_gate.error = aborted_by(error)
+
+
+def aborted_by(error: TapewireError) -> AbortedError:
+    return AbortedError(f"this op was skipped, as all are until the next sync, after a failure: {error.detail}")

@@ -13,7 +13,7 @@ from tapewire.executor.ops.record import Op, Site
 from tapewire.gradients import rules  # noqa: F401
 from tapewire.gradients.functions.calls import resolve_call
 from tapewire.gradients.functions.tracing import Surroundings
-from tapewire.gradients.names import Names
+from tapewire.gradients.names import Names, Refused
 from tapewire.gradients.rows import Rows
 from tapewire.gradients.tapes import Tapes
 from tapewire.wire import commands
@@ -203,16 +203,20 @@ class Workspace:
             case commands.Release():
                 self.names.release(command.ids if command.id is None else [*command.ids, command.id])
             case commands.Tape():
-                return self.tapes.start(command.id, [self.names.tensor(x) for x in command.watch], command.persistent)
+                return self.tapes.start(command.id, self._watchable(command.watch), command.persistent)
             case commands.Watch():
                 tape = self.tapes.usable(command.tape)
-                for handle in [self.names.tensor(name) for name in command.ids]:
+                for handle in self._watchable(command.ids):
                     tape.watch(handle)
             case commands.Pause() | commands.Resume():
                 self.tapes.set_paused(command.tape, isinstance(command, commands.Pause))
             case commands.DropTape():
                 self.tapes.drop(command.tape)
         return None
+
+    def _watchable(self, ids: Sequence[str]) -> list[Handle]:
+        """A refused id fails whatever uses it. Refusing here too would leave the others silently unwatched."""
+        return [self.names.tensor(name) for name in ids if type(self.names.bound.get(name)) is not Refused]
 
     def close(self) -> None:
         self.tapes.clear()

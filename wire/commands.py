@@ -162,7 +162,9 @@ class Sync(_Command, tag="sync"):
 
 
 class Cancel(_Command, tag="cancel"):
-    """Ends queued and looping work as CANCELLED."""
+    """Ends this caller's queued and looping work as CANCELLED; with `all`, that of every scope and lane."""
+
+    all: bool = False
 
 
 class Lane(_Command, tag="lane"):

@@ -53,6 +53,13 @@ def read_literal(literal: Literal, dtype: DType | None = None) -> Array:
     return np.asarray(array.reshape(shape, order=literal.order), order="C")
 
 
+def is_boolean(value: Any) -> bool:
+    """Whether a bare value is made of true and false."""
+    while isinstance(value, list) and value:
+        value = value[0]
+    return type(value) is bool
+
+
 def read_bytes(data: bytes | memoryview, dtype: DType, shape: Shape | None, order: Any = "C") -> Array:
     """Little-endian data as an array, without a copy where the layout allows."""
     if shape is None:

@@ -28,7 +28,7 @@ class Binding(msgspec.Struct):
     constants: tuple[tuple[int, Spec, Array], ...]
     # (position, Cast site) of each tensor that promotes.
     casts: tuple[tuple[int, Site], ...]
-    # A public op of one small output, with no cast, variable or random key.
+    # A public op of one small output, with no cast, variable, random key, or literal made an integer.
     plain: bool
 
 
@@ -82,7 +82,7 @@ def check_attrs(op: Op, attrs: Mapping[str, Any], rank: int | None = None) -> di
     parsed = {}
     for name, attr in op.attrs.items():
         value = attrs.get(name)
-        if value is None or value == {}:  # R writes NULL as {}
+        if value is None or (type(value) is dict and not value):  # R writes NULL as {}
             value = attr.default
         if value is REQUIRED:
             raise InvalidArgumentError(f"the attribute '{name}' ({attr.type}) is required.")
@@ -132,6 +132,7 @@ def _bind(op: Op, operands: Sequence[Any], raw_attrs: Mapping[str, Any]) -> Bind
         elif value is not wanted:
             casts.append((i, site_for("Cast", [value], dtype=wanted.dtype_name)))
     special = casts or op.multiple or op.updates or op.draws or op.name.startswith("_")
+    special = special or not all(spec.is_float for _, spec, _ in constants)
     return Binding(site, tuple(constants), tuple(casts), site.quick and not special)
 
 

@@ -41,6 +41,11 @@ class Trail:
                 seen[key] = flows != 0
         return flows
 
+    def note(self, site: Site, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+        """Adds an entry that keeps nothing."""
+        if (flows := self.follow(site, inputs, outputs)) is not None:
+            self.entries.append((site, flows, inputs, outputs, None))
+
 
 def upstream(entries: Sequence[Entry], targets: Iterable[int]) -> set[int]:
     """The keys that the targets' gradients reach."""

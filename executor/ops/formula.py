@@ -12,7 +12,7 @@ import numpy as np
 from tapewire.executor.ops.binding import bind
 from tapewire.executor.ops.formula_parser import Instruction, parse_formula, place
 from tapewire.executor.ops.functions import FUNCTIONS
-from tapewire.executor.ops.notation import Operand, op
+from tapewire.executor.ops.notation import Operand, op, with_floats_kept
 from tapewire.executor.ops.spec import spec_of
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import InvalidArgumentError, TapewireError, shown, suggestion
@@ -41,6 +41,7 @@ _BINARY: dict[str, Callable[..., Any]] = {
         ">=": "GreaterEqual",
     }.items()
 } | {"@": FUNCTIONS["matmul"]}
+_SYNONYMS = {"keep_dims": "keepdims", "a_min": "min", "a_max": "max"}
 # The parameters of the formula functions that take numbers as data, and not as an axis or a shape.
 _DATA = frozenset(["x", "y", "x1", "x2", "a", "b", "condition", "min", "max"])
 
@@ -138,7 +139,7 @@ class Formula:
 
 def _bind_arguments(name: str, operands: Sequence[Any], keywords: Sequence[str]) -> dict[str, Any]:
     signature = _signature(name)
-    named = ["keepdims" if word == "keep_dims" else word for word in keywords]
+    named = [_SYNONYMS.get(word, word) for word in keywords]
     for word in named:
         if word not in signature.parameters:
             raise InvalidArgumentError(f"{name} has no argument {shown(word)}{suggestion(word, signature.parameters)}")
@@ -183,7 +184,7 @@ class _Machine:
             case "index":
                 items = [self._data(item) if isinstance(item, list | tuple) else item for item in operands[1:]]
                 return self.tensor(operands[0])[
-                    operands[1] if type(operands[1]) is tuple and len(items) == 1 else tuple(items)
+                    operands[1] if type(operands[1]) is tuple and not payload else tuple(items)
                 ]
         return self._call(payload[0], payload[1], operands)
 
@@ -211,7 +212,7 @@ class _Machine:
     def _compute(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         values = [self._data(operand) for operand in operands]
         if any(isinstance(value, Operand) for value in values):
-            return function(*values)
+            return function(*with_floats_kept(values))
         if any(isinstance(value, list) for value in values):
             return function(self.tensor(values[0]), *values[1:])
         return function(_Number(read_value(values[0])), *values[1:]).array.tolist()
@@ -233,6 +234,8 @@ class _Machine:
             if not any(isinstance(item, Operand) for item in arrays):
                 arrays[0] = self.tensor(arrays[0])
             return FUNCTIONS[name](arrays, **arguments)
+        if name == "where" and not isinstance(condition := self._data(arguments["condition"]), Operand | bool):
+            arguments["condition"] = self.tensor(condition)
         values = [arguments[key] for key in data]
         return self._compute(lambda *given: FUNCTIONS[name](**arguments | dict(zip(data, given, strict=True))), values)
 

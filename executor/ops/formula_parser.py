@@ -183,7 +183,8 @@ class _Parser:
             number = float(token.text)
             if math.isinf(number):
                 self._refuse(token.at, f"{shown(token.text)} is beyond float64")
-            self._emit("value", number, 0, token)
+            whole = token.text.replace("_", "").isdigit() and number < 2**53
+            self._emit("value", int(number) if whole else number, 0, token)
         elif token.text in _WORDS:
             self._emit("value", _WORDS[token.text], 0, token)
         elif token.kind == "name" and self._accept("("):
@@ -217,11 +218,11 @@ class _Parser:
                 self._expect("T")
                 self._emit("call", ("transpose", []), 1, token)
             else:
-                count, _ = self._sequence(self._subscript, ("]",))
+                count, comma = self._sequence(self._subscript, ("]",))
                 if not count:
                     self._unexpected("an index")
                 self._expect("]")
-                self._emit("index", None, count + 1, token)
+                self._emit("index", comma, count + 1, token)
 
     def _subscript(self) -> None:
         start, parts = self._next, 0

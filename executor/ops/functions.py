@@ -26,12 +26,18 @@ def _binary(name: str) -> Callable[..., Any]:
     return lambda x1, x2: op(name, x1, x2)
 
 
+def _roomy(name: str, x: Any) -> Any:
+    """The ops add and multiply integers in their own dtype, where NumPy takes int64."""
+    narrow = isinstance(x, Operand) and x.dtype.kind in "iu" and x.dtype.itemsize < 8
+    return x.astype("int64") if narrow and name in ("Sum", "Prod", "Cumsum") else x
+
+
 def _reduction(name: str) -> Callable[..., Any]:
-    return lambda x, axis=None, keepdims=False: op(name, x, axis=axis, keep_dims=keepdims)
+    return lambda x, axis=None, keepdims=False: op(name, _roomy(name, x), axis=axis, keep_dims=keepdims)
 
 
 def _along(name: str) -> Callable[..., Any]:
-    return lambda x, axis=None: op(name, op("Reshape", x, shape=-1) if axis is None else x, axis=axis)
+    return lambda x, axis=None: op(name, _roomy(name, op("Reshape", x, shape=-1) if axis is None else x), axis=axis)
 
 
 def _normalising(name: str) -> Callable[..., Any]:

@@ -112,6 +112,18 @@ def op(name: str, *operands: Any, **attrs: Any) -> Any:
     raise InvalidArgumentError(f"{name}: at least one input must be a tensor, to say where the op runs.")
 
 
+def with_floats_kept(operands: Sequence[Any]) -> Sequence[Any]:
+    """Beside integers only, `2.0` is a float, as in NumPy. As an untyped literal it would become an integer."""
+    tensors = [x for x in operands if isinstance(x, Operand)]
+    if not tensors or any(x._spec.is_float for x in tensors):
+        return operands
+    return [{"value": x, "dtype": "float64"} if _has_float(x) else x for x in operands]
+
+
+def _has_float(value: Any) -> bool:
+    return any(map(_has_float, value)) if isinstance(value, list | tuple) else isinstance(value, float)
+
+
 def matmul(a: Any, b: Any) -> Any:
     """`a @ b`: a vector is a row on the left and a column on the right, and leading axes broadcast."""
     if not isinstance(a, Operand):

@@ -14,7 +14,7 @@ from tapewire.gradients.functions.control import If, Scan, While
 from tapewire.gradients.functions.tracing import Specialised, Surroundings, Traceable
 from tapewire.wire.dtypes import BOOL, DTYPES
 from tapewire.wire.errors import TapewireError
-from tapewire.wire.literals import read_literal
+from tapewire.wire.literals import is_boolean, read_literal
 from tapewire.wire.parsing import as_literal
 
 
@@ -50,12 +50,11 @@ def _literal(function: Traceable, operands: Sequence[Any], position: int) -> Han
         if declared := function.dtype_of(position):
             array = read_literal(literal, DTYPES[declared])
         else:
-            dtypes = [x.spec.dtype for x in operands if type(x) is Handle]
-            first = literal.value
-            while isinstance(first, list) and first:
-                first = first[0]
+            specs = [x.spec for x in operands if type(x) is Handle]
+            # Beside floats, integers are labels, indices or counters, which say nothing of a number's width.
+            dtypes = [spec.dtype for spec in specs if spec.is_float] or [spec.dtype for spec in specs]
             array = read_near(
-                literal, BOOL if type(first) is bool else functools.reduce(np.promote_types, dtypes, BOOL)
+                literal, BOOL if is_boolean(literal.value) else functools.reduce(np.promote_types, dtypes, BOOL)
             )
     except TapewireError as error:
         raise error.within(f"{function.name}: input {position}") from None

@@ -131,3 +131,41 @@ def test_the_blocking_client_plugs_into_scipy(url, embedded):
 async def test_the_blocking_client_works_inside_a_running_loop_as_in_jupyter(url):
     with tw.connect_blocking(url) as ctx:
         assert (ctx.tensor(2.0) ** 3).numpy() == 8
+
+
+async def test_python_numbers_mean_the_same_eagerly_and_traced(ctx):
+    def scale(x, k):
+        return x * k
+
+    cases = [
+        ("uint8", 200, 2.0),
+        ("uint8", 100, 2),
+        ("float16", 1e-3, 1e6),
+        ("float32", 1e-30, 1e50),
+        ("float16", 3, 0.5),
+    ]
+    for dtype, value, k in cases:
+        x = ctx.tensor(value, dtype)
+        eager, traced = await ctx.read([scale(x, k), ctx.function(scale)(x, k)])
+        assert eager.dtype == traced.dtype
+        np.testing.assert_allclose([eager, traced], value * k, rtol=1e-3)
+    assert (await tw.cond(True, scale, lambda x, k: x, ctx.tensor(3, "float32"), 2.0)).dtype == "float32"
+    assert await ctx.read([tw.sum(np.array([200, 200], np.uint8)), tw.exp(0.0), tw.sum([x, x])]) == [400, 1, 6]
+    assert (await ctx.tensor([1.0, np.float32(2)])[list(np.arange(2))]).tolist() == [1, 2]
+
+
+async def test_nulls_are_the_same_eagerly_and_traced(ctx):
+    w, idle = ctx.variable(2.0), ctx.variable(1.0)
+
+    class Model:
+        def eager(self, x, unused, stopped):
+            return ctx.function(lambda: x * w)() * tw.stop_gradient(stopped), unused + idle
+
+        traced = ctx.function(eager)
+
+    inputs = [ctx.tensor(float(n)) for n in (3, 4, 5)]
+    for run in (Model().eager, Model().traced):
+        with ctx.tape(inputs) as tape:
+            y, _ = run(*inputs)
+        dx, *nulls, dw = tape.gradient(y, [*inputs, idle, w])
+        assert nulls == [None] * 3 and await ctx.read([dx, dw]) == [10, 15]

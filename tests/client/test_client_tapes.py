@@ -1,4 +1,5 @@
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -158,3 +159,54 @@ async def test_optimisers(ctx, kind, reference, traced):
         await ctx.sync()
     np.testing.assert_allclose(await w, reference(start, lambda x: -np.sin(x), 12), rtol=1e-9, atol=1e-12)
     assert await idle == 1
+
+
+async def test_watching_a_refused_tensor_does_not_unwatch_the_others(url):
+    async with tw.connect(url, memory_limit_bytes=1 << 20) as ctx:
+        x = ctx.tensor(3.0)
+        with ctx.tape() as tape:
+            tape.watch(tw.ops.Fill(x, shape=[1 << 20]), x)
+            y = x * x
+        assert await tape.gradient(y, x) == 6
+
+
+def test_threads_share_a_blocking_context_beside_its_heartbeat(url, monkeypatch):
+    monkeypatch.setattr("tapewire.client.connecting._HEARTBEAT_S", 0.001)
+    with tw.connect_blocking(url) as ctx, ThreadPoolExecutor(4) as pool:
+
+        def slope(length):
+            x = tw.sum(ctx.tensor(np.ones(1 << 18))) if length > 1 else ctx.tensor(1.0)
+            with ctx.tape(x) as tape:
+                y = x
+                for _ in range(length):
+                    y = y + x
+            return float(tape.gradient(y, x))
+
+        lengths = [3000, *[1] * 40] * 10
+        assert list(pool.map(slope, lengths, timeout=60)) == [length + 1 for length in lengths]
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+async def test_cancel_reaches_a_loop_in_either_mode_and_that_of_an_ended_task(url, mode):
+    async with tw.connect(url, mode=mode) as ctx:
+
+        async def start():
+            return tw.while_loop(lambda y: y > 0, lambda y: y + 1, ctx.tensor(1.0), max_iterations=10**15)
+
+        own = await start()
+        await ctx.cancel()
+        orphan = await asyncio.create_task(start())
+        await ctx.cancel(all=True)
+        for loop in (own, orphan):
+            with pytest.raises(tw.CancelledError):
+                await loop
+
+
+async def test_under_abort_a_refusal_stops_later_writes(url):
+    async with tw.connect(url, on_error="abort", memory_limit_bytes=20 << 20) as ctx:
+        v = ctx.variable(np.zeros(600_000))
+        tw.ops.Fill(ctx.tensor(1.0), shape=[1 << 30])
+        v.assign_add(1)
+        assert not (await v).any()
+        with pytest.raises(tw.ResourceExhaustedError):
+            await ctx.sync()

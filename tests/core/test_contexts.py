@@ -200,3 +200,42 @@ def test_the_timeline_has_requests_and_kernels_on_tracks_that_never_overlap(call
         assert event["ts"] >= free_from.get(event["tid"], 0) and event["dur"] > 0
         free_from[event["tid"]] = event["ts"] + event["dur"] - 1e-6
     assert [t["id"] for t in answer(caller.get("/tensors"))["tensors"]] == ["x", "y0", "y1", "y2", "y3"]
+
+
+def test_in_sync_mode_a_command_answers_for_itself_alone(http):
+    c = Caller(http, mode="sync")
+    problem(c.post("/ops", **op("CheckNumerics", [NAN], "bad")), "INVALID_ARGUMENT")
+    problem(c.post("/tensors", id="copy", **{"from": "bad"}), "INVALID_ARGUMENT")
+    problem(c.post("/batch?timeout_s=0", commands=late_failure("late")), "DEADLINE_EXCEEDED")
+    c.run(do("tensor", id="v", value=0, variable=True), op("Neg", [1], "fine"))
+    with ThreadPoolExecutor(1) as pool:
+        batch = pool.submit(c.post, "/batch?scope=once", commands=[*ENDLESS, op("AssignAdd", ["v", 1])])
+        until(lambda: c.post("/cancel") and batch.done())
+        assert problem(batch.result(), "CANCELLED")["index"] == 2
+    assert c.read("v") == 0
+
+
+def test_the_contexts_cancel_reaches_what_a_deleted_scope_left(caller):
+    caller.run(do("tensor", id="v", value=7, variable=True))
+    caller.run(*ENDLESS, op("Assign", ["v", "stuck"]), query="?scope=once")
+    problem(caller.get("/tensors/v?timeout_s=0.02"), "DEADLINE_EXCEEDED")
+    answer(caller.post("/cancel"))
+    assert caller.read("v") == 7
+
+
+def test_assign_mends_a_variable_made_from_a_failed_tensor(caller):
+    caller.run(*late_failure("bad"), do("tensor", id="v", variable=True, **{"from": "bad"}), op("AssignAdd", ["v", 1]))
+    problem(caller.get("/tensors/v"), "INVALID_ARGUMENT", "late")
+    caller.run(op("Assign", ["v", 2]))
+    assert set(caller.read("v").flat) == {2}
+
+
+def test_under_abort_a_sync_that_times_out_clears_nothing(http):
+    c = Caller(http, on_error="abort")
+    c.run(do("tensor", id="v", value=1, variable=True), op("CheckNumerics", [NAN], "bad"))
+    c.run(*ENDLESS, query="?scope=other")
+    problem(c.post("/sync?timeout_s=0.01"), "DEADLINE_EXCEEDED")
+    c.run(op("AssignAdd", ["v", 1]))
+    assert c.read("v") == 1
+    answer(c.post("/cancel", all=True))
+    problem(c.post("/sync"), "INVALID_ARGUMENT")

@@ -124,3 +124,24 @@ async def fuzz(seed, count):
 
 async def test_fuzzed_formulas_give_a_value_or_a_clean_refusal():
     assert await fuzz(seed=0, count=4000) > 500
+
+
+@pytest.mark.parametrize(
+    "expr", ["u * 2.0", "u - 128.0", "u // 2", "2.0 ** -i", "i * 1e9 * 10", "prod(u) + sum(u)", "u[(1, 0),]"]
+)
+def test_integer_tensors_mix_with_numbers_as_in_numpy(http, expr):
+    arrays = {"u": np.array([200, 90], np.uint8), "i": np.array([0, 2], np.int32)}
+    inputs = {name: {"value": array.tolist(), "dtype": array.dtype.name} for name, array in arrays.items()}
+    assert (
+        answer(http.post("/v1/grad", json={"expr": expr, "inputs": inputs}))["value"]
+        == eval(expr, NUMPY | arrays).tolist()
+    )
+
+
+def test_booleans_stay_booleans_beside_a_dtype(http):
+    request = {
+        "expr": "where(m & m, x, 0) + where([1, 0], 1, 2)",
+        "inputs": {"m": [True, False], "x": 5},
+        "dtype": "float32",
+    }
+    assert answer(http.post("/v1/grad", json=request))["value"] == [6, 2]

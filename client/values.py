@@ -1,0 +1,58 @@
+"""Python's values, as arrays and as JSON."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tapewire.wire.dtypes import DTYPES, INT64, Array, checked_shape, dtype_named
+from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.literals import convert, read_value
+
+
+def as_array(value: Any, dtype: Any, copy: bool = True) -> Array:
+    """Python numbers and lists are float64, as on the wire; arrays keep their dtype."""
+    wanted = None if dtype is None else dtype_named(dtype if isinstance(dtype, str) else np.dtype(dtype).name)
+    first = value
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if isinstance(first, int | float | str | list | tuple | None) and not isinstance(first, np.generic):
+        return read_value(value if _is_plain(value) else plain(value), wanted)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise InvalidArgumentError("the array has masked entries; fill them first.")
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise InvalidArgumentError(f"the data is {array.dtype}, but a tensor is one of {', '.join(DTYPES)}.")
+    checked_shape(array.shape)
+    fallback = INT64 if array.dtype.kind == "u" else DTYPES["float64"]
+    result = convert(array, wanted or DTYPES.get(array.dtype.name, fallback))
+    return np.array(result, order="C", copy=(copy and result is array) or None)
+
+
+def _is_plain(value: Any) -> bool:
+    """A quick test, which spares long lists of ordinary numbers a copy."""
+    return type(value) is list and set(map(type, value)) <= {int, float}
+
+
+def plain(value: Any) -> Any:
+    """Attributes and lists as JSON has them, and safe from later changes by the caller."""
+    if type(value) in (int, bool, str, float) or value is None:
+        return value
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items() if item is not None}
+    if isinstance(value, np.dtype | type):
+        return np.dtype(value).name
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return [plain(item) for item in value] if isinstance(value, list | tuple | range) else value
+
+
+def json_literal(value: Any, nested: bool = False) -> Any:
+    """JSON has no NaN, and in an input's place a string would be an id."""
+    if isinstance(value, dict):
+        return {**value, "value": json_literal(value.get("value"), True)}
+    if isinstance(value, list | tuple):
+        return [json_literal(item, True) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value) if nested else {"value": str(value)}
+    return value
