@@ -17,7 +17,7 @@ def as_array(value: Any, dtype: Any, copy: bool = True) -> Array:
     while isinstance(first, list | tuple) and first:
         first = first[0]
     if isinstance(first, int | float | str | list | tuple | None) and not isinstance(first, np.generic):
-        return read_value(value if _is_plain(value) else plain(value), wanted)
+        return read_value(value, wanted)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InvalidArgumentError("the array has masked entries; fill them first.")
     array = np.asarray(value)
@@ -27,11 +27,6 @@ def as_array(value: Any, dtype: Any, copy: bool = True) -> Array:
     fallback = INT64 if array.dtype.kind == "u" else DTYPES["float64"]
     result = convert(array, wanted or DTYPES.get(array.dtype.name, fallback))
     return np.array(result, order="C", copy=(copy and result is array) or None)
-
-
-def _is_plain(value: Any) -> bool:
-    """A quick test, which spares long lists of ordinary numbers a copy."""
-    return type(value) is list and set(map(type, value)) <= {int, float}
 
 
 def plain(value: Any) -> Any:

@@ -81,6 +81,7 @@ def read_value(value: Any, dtype: DType | None = None) -> Array:
         return np.array(flat, dtype or BOOL).reshape(shape)
     if not kinds <= {int, float}:
         flat = [_number(item, position, shape) for position, item in enumerate(flat)]
+        kinds = set(map(type, flat))
     if int in kinds and dtype is not None and dtype.kind == "i":
         array = _integers(flat, shape, dtype, mixed=kinds != {int})
     else:
@@ -161,6 +162,8 @@ def _as_list(item: Any) -> Any:
 def _number(item: Any, position: int, shape: Shape) -> int | float:
     if isinstance(item, bool):
         _refuse(item, position, shape, "is a boolean among numbers")
+    if isinstance(item, np.integer | np.floating):  # in a list that Python code made
+        return item.item()  # type: ignore[no-any-return]
     if isinstance(item, int | float):
         return item
     if isinstance(item, str) and item.lower() in NON_FINITE:

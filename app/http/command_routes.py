@@ -91,7 +91,7 @@ _command_route("POST", f"{_TAPE}/jacobian", "jacobian", commands.Jacobian, repli
 _command_route("POST", f"{_TAPE}/hessian", "hessian", commands.Hessian, replies.Gradients, _OF)
 _command_route("DELETE", _TAPE, "drop_tape", commands.DropTape, replies.Done)
 _command_route("POST", f"{CONTEXT}/sync", "sync", commands.Sync, replies.Done)
-_command_route("POST", f"{CONTEXT}/cancel", "cancel", commands.Cancel, replies.Done)
+_command_route("POST", f"{CONTEXT}/cancel", "cancel", commands.Cancel, replies.Done, {"all": False})
 _command_route(
     "PUT",
     _FUNCTION,
