@@ -11,6 +11,8 @@ from websockets.frames import Frame, Opcode
 from websockets.protocol import State
 from websockets.uri import parse_uri
 
+from tapewire.wire.polling import Poller
+
 _CONNECT_S = 5.0
 
 
@@ -31,6 +33,7 @@ class WebSocket(asyncio.Protocol):
         self._protocol = protocol
         self._deliver = deliver
         self._lost: Callable[[], None] | None = lost
+        self._poller = Poller()
         self._fragments: list[bytes | bytearray | memoryview] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -38,6 +41,7 @@ class WebSocket(asyncio.Protocol):
         self._write()
 
     def data_received(self, data: bytes) -> None:
+        self._poller.arrived()
         self._protocol.receive_data(data)
         if self._protocol.state is State.OPEN and not self.opened.done():
             self.opened.set_result(True)
@@ -62,6 +66,7 @@ class WebSocket(asyncio.Protocol):
         if self._protocol.state is State.OPEN and not self._transport.is_closing():
             self._protocol.send_binary(frame)
             self._write()
+            self._poller.expect()
 
     def close(self) -> None:
         self._lost = None

@@ -16,6 +16,7 @@ from tapewire.app.service import Service
 from tapewire.wire import frames
 from tapewire.wire.errors import InvalidArgumentError, TapewireError
 from tapewire.wire.parsing import parse
+from tapewire.wire.polling import Poller
 
 STREAM = f"{CONTEXT}/stream"
 # Reading stops while this many answers are owed, which holds a hasty sender back.
@@ -55,10 +56,12 @@ async def serve_socket(service: Service, traffic: Traffic, scope: Scope, receive
         traffic.frames_owed -= 1
 
     tenant = service.tenant(scope.get("tenant", ""))
+    poller = Poller()
     await receive()
     await send({"type": "websocket.accept"})
     try:
         while (message := await receive())["type"] == "websocket.receive":
+            poller.arrived()
             traffic.frames += 1
             try:
                 if (frame := message.pop("bytes", None)) is None:
@@ -74,6 +77,7 @@ async def serve_socket(service: Service, traffic: Traffic, scope: Scope, receive
                 answer = frames.pack_answer(frames.Answer(-1, problem=error.problem()))
             if isinstance(answer, bytes):
                 await send({"type": "websocket.send", "bytes": answer})
+                poller.expect()
             else:
                 task = asyncio.create_task(send_when_ready(answer))
                 owed.add(task)
