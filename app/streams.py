@@ -45,7 +45,7 @@ class Streams:
         parts = frames.unpack(frame)
         if len(parts) < 2:
             raise InvalidArgumentError(f"a frame holds an envelope and a batch, but this has {len(parts)} part(s).")
-        envelope = parse(bytes(parts[0]), frames.Envelope)
+        envelope = frames.read_envelope(parts[0])
         seq, stream = envelope.seq, self._streams.get(envelope.stream, _Stream)
         if seq in stream.answers:
             return stream.answers[seq]

@@ -78,8 +78,13 @@ class Function:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = Arguments(self._session, args, kwargs)
-        plan, inputs = self._plans.get(arguments.signature), arguments.inputs
+        specs = () if kwargs else tuple([x._spec if type(x) is Tensor else None for x in args])
+        only_tensors = not kwargs and None not in specs
+        plan, inputs = self._plans.get(specs) if only_tensors else None, list(args)
+        if plan is None:
+            arguments = Arguments(self._session, args, kwargs)
+            signature = specs if only_tensors else arguments.signature
+            plan, inputs = self._plans.get(signature), arguments.inputs
         if plan is None:
             traced = arguments.trace(self._function)
             lifted = lifted_by(traced)
@@ -88,7 +93,7 @@ class Function:
                 [*inputs, *lifted.values()],
             )
             if not lifted:  # else it closed over tensors of the trace that is under way, and ends with that
-                self._plans[arguments.signature] = plan
+                self._plans[signature] = plan
                 if len(self._plans) > _SIGNATURES:
                     self._plans.popitem(last=False)
         results = issue_call(self._session, "Call", inputs, plan.specs, {"function": plan.defined})

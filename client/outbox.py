@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _FULL_COMMANDS = 2048
 _OVERFULL_COMMANDS = 131_072
 _FULL_BYTES = 1 << 20
+_BLOCK_COMMANDS = 200
+_REMEMBERED_BLOCKS = 8192
 # Generous for one command's text.
 _COMMAND_BYTES = 512
 _encode = msgspec.json.Encoder().encode
@@ -35,7 +37,12 @@ class Outbox(Sheet):
         self._body_limit = limits["max_body_bytes"]
         most = min(limits["max_batch_commands"] // 2, self._body_limit // (2 * _COMMAND_BYTES))
         self._overfull_commands = min(_OVERFULL_COMMANDS, most)
-        self.full_commands = min(_FULL_COMMANDS, most)
+        self._full_commands = min(_FULL_COMMANDS, most)
+        self._block = min(_BLOCK_COMMANDS, most)
+        # How many commands there will be when the next block is complete.
+        self.block_end = self._block
+        self._blocks_seen: set[int] = set()
+        self._is_novel = False
         self.caller: object = None
         # Finalisers may run at any point and on any thread, so they only append to these.
         self.dropped_small: list[str] = []
@@ -106,7 +113,19 @@ class Outbox(Sheet):
         count = len(self.commands)
         if self.tapes:
             return count >= self._overfull_commands or not self.has_room(0) or self._data_bytes >= 16 * _FULL_BYTES
-        return count >= self.full_commands or not self.has_room(0) or self._data_bytes >= _FULL_BYTES
+        return count >= self._full_commands or not self.has_room(0) or self._data_bytes >= _FULL_BYTES
+
+    def ends_novel_block(self) -> bool:
+        """A step that has not come before can reuse no plan, so it had better be sent while it is being written."""
+        if len(self.commands) < self.block_end:
+            return False
+        block = hash(_encode(self.commands[self.block_end - self._block :]))
+        self.block_end = len(self.commands) + self._block
+        self._is_novel |= block not in self._blocks_seen
+        if len(self._blocks_seen) >= _REMEMBERED_BLOCKS:
+            self._blocks_seen.clear()
+        self._blocks_seen.add(block)
+        return self._is_novel
 
     def has_room(self, nbytes: int) -> bool:
         """Whether this much more data keeps the frame within half the limit. What no frame could hold is refused."""
@@ -116,12 +135,15 @@ class Outbox(Sheet):
             )
         return self._data_bytes + nbytes <= self._body_limit // 2
 
-    def cut(self, waiting: list[Any]) -> tuple[bytes, list[frames.Bytes]]:
-        """Everything so far, then `waiting`, as a batch and its data."""
-        self.collect()
-        if self._stale:
-            self.commands.append(commands.Release(ids=sorted(self._stale)))
-            self._stale.clear()
+    def cut(self, waiting: list[Any], midway: bool = False) -> tuple[bytes, list[frames.Bytes]]:
+        """Everything so far, then `waiting`, as a batch and its data. A cut `midway` changes no later id."""
+        self.block_end = self._block
+        if not midway:
+            self._is_novel = False
+            self.collect()
+            if self._stale:
+                self.commands.append(commands.Release(ids=sorted(self._stale)))
+                self._stale.clear()
         batch, data = _encode(commands.Batch(commands=self.commands + waiting)), self._data
         self.commands, self._data, self._data_bytes = [], [], 0
         self.caller, self._lane = None, ""

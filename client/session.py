@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from anyio.from_thread import BlockingPortal
+from msgspec import Raw, Struct, json
 
 from tapewire.client.channel import SOCKET_BYTES, Channel, Frame
 from tapewire.client.http import Http
@@ -34,8 +35,18 @@ from tapewire.wire.replies import ListedTensor
 T = TypeVar("T")
 
 _PATIENCE_S = 0.05
+_encode = json.Encoder().encode
 _open: list["Session"] = []
 _innermost: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("tapewire session", default=None)
+
+
+class _PlainOp(Struct, tag_field="do", tag="op", omit_defaults=True, gc=False):
+    """A `commands.Op` that is quicker to make."""
+
+    op: str
+    inputs: tuple[Any, ...]
+    outputs: tuple[str]
+    attrs: dict[str, Any] | None = None
 
 
 class Session:
@@ -88,32 +99,33 @@ class Session:
 
     def issue(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
         """This is the hot path. A call seen before, of a small plain op, takes only this method."""
-        sheet = self.state.get().sheet
-        inputs: list[Any] = []
-        keys = []
-        key: list[Any] = [name, repr(attrs) if attrs else None]
+        if len(operands) > 3:
+            return self._issue_any(name, operands, attrs)
+        state = self.state.get()
+        sheet = state.sheet
+        inputs: tuple[Any, ...] = ()
+        keys: tuple[int, ...] = ()
+        key: tuple[Any, ...] = (name, repr(attrs) if attrs else None)
         for x in operands:
             kind = type(x)
             if (kind is Tensor or kind is Variable) and x._sheet is sheet:
-                inputs.append(x.id)
-                keys.append(x._key)
-                key.append(x._spec)
+                inputs, keys, key = inputs + (x.id,), keys + (x._key,), key + (x._spec,)  # noqa: RUF005
+            elif (kind is float or kind is int) and x and x - x == 0:
+                inputs, keys, key = inputs + (x,), keys + (0,), key + (x,)  # noqa: RUF005
             else:
-                inputs.append(x)
-                keys.append(0)
-                key.append(x if (kind is float or kind is int) and x and x - x == 0 else None)
-        binding = BINDINGS.get(tuple(key))
+                return self._issue_any(name, operands, attrs)
+        binding = BINDINGS.get(key)
         if binding is None or not binding.plain:
             return self._issue_any(name, operands, attrs)
         with self.lock:
-            self.sheet()
+            if state is not sheet.state or self.caller() is not self.outbox.caller:
+                self.sheet()
             result = Tensor(self, sheet, sheet.take_id(), binding.site.outputs[0])
-            sheet.commands.append(
-                commands.Op(op=name, inputs=inputs, attrs=plain(attrs) if attrs else None, outputs=[result.id])
-            )
+            # As text at once: a long step's worth of lists would keep Python's collector busy.
+            sheet.commands.append(Raw(_encode(_PlainOp(name, inputs, (result.id,), plain(attrs) if attrs else None))))
             for trail in sheet.active:
                 trail.note(binding.site, keys, (result._key,))
-            if len(sheet.commands) >= self.outbox.full_commands:
+            if len(sheet.commands) >= self.outbox.block_end:
                 self.flush_if_full()
         return result
 
@@ -226,6 +238,8 @@ class Session:
     def flush_if_full(self) -> None:
         if self.outbox.is_full():
             self.flush()
+        elif self.outbox.ends_novel_block() and self.portal is None and self.channel.socket is not None:
+            self.channel.send(self.channel.number(*self.outbox.cut([], midway=True), None))
 
     def flush(self) -> None:
         flushed = self.ask([], None, list)

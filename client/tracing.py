@@ -133,14 +133,14 @@ def issue_call(
     session: Session, op: str, operands: Sequence[Tensor], specs: Sequence[Spec], attrs: dict[str, Any]
 ) -> list[Tensor]:
     """An op that runs functions, which are given in `attrs` as `Defined`."""
-    functions = [value for value in attrs.values() if isinstance(value, Defined)]
+    functions = [value for value in attrs.values() if type(value) is Defined]
     sheet = session.state.get().sheet
     operands = [x if x._sheet is sheet else sheet.refer(x) for x in operands]
     captured = [x for function in functions for x in function.captured.values()]
-    if isinstance(sheet, Body):
+    if type(sheet) is Body:
         sheet.callees += functions
         captured = [sheet.refer(x) for x in captured]
-    named = {name: value.name if isinstance(value, Defined) else value for name, value in attrs.items()}
+    named = {name: value.name if type(value) is Defined else value for name, value in attrs.items()}
     with session.lock:
         results = session.write_op(op, operands, named, specs, None)
         for trail in sheet.active:

@@ -73,22 +73,20 @@ class Term(Operand):
         self._spec = handle.spec
 
     def _op(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
-        inputs = []
-        key: list[Any] = [name, repr(attrs) if attrs else None]
-        for x in operands:
-            if type(x) is Term:
-                inputs.append(x.handle)
-                key.append(x._spec)
+        first, last = (operands[0], operands[-1]) if 0 < len(operands) < 3 and not attrs else (None, None)
+        if type(first) is Term and type(last) is Term:  # most of a backward pass
+            if len(operands) == 1:
+                inputs, binding = [first.handle], BINDINGS.get((name, None, first._spec))
             else:
-                inputs.append(x)
-                key.append(x if type(x) in (float, int) and x else None)
-        binding = BINDINGS.get(tuple(key))
+                inputs, binding = [first.handle, last.handle], BINDINGS.get((name, None, first._spec, last._spec))
+        else:
+            inputs, binding = [x.handle if type(x) is Term else x for x in operands], None
         if binding is None:
             binding = bind(name, [x._spec if type(x) is Term else x for x in operands], attrs)
         dispatcher = self.dispatcher
         if binding.constants or binding.casts:
             dispatcher.prepare(binding, inputs)
-        outputs = dispatcher.apply(binding.site, inputs)
+        outputs = (dispatcher if dispatcher.recorders else dispatcher.backend).apply(binding.site, inputs)
         if binding.site.op.multiple:
             return tuple(Term(dispatcher, handle) for handle in outputs)
         return Term(dispatcher, outputs[0])

@@ -175,7 +175,7 @@ class Lane:
             else:
                 try:
                     if not site.op.multiple:
-                        outputs = [Handle(site.outputs[0], new_key(), site.kernel(*arrays))]
+                        outputs = [Handle(site.outputs[0], new_key(), (site.made_kernel or site.kernel)(*arrays))]
                     else:
                         outputs = _run_multiple(site, arrays)
                 except Exception:

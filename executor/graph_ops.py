@@ -3,6 +3,7 @@
 They are not in the op table, as their attributes are graphs. Sites for them are made here.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,11 +17,16 @@ COUNT = spec(INT64, ())
 CONDITION = spec(BOOL, ())
 
 
-def _routine(site: Site) -> Any:
-    # The compiler reads these ops' records, so it can only be imported once they exist.
-    from tapewire.executor.compiler.routines import routine_for
+@functools.cache
+def _compiler() -> Any:
+    # It reads these ops' records, so it can only be imported once they exist.
+    from tapewire.executor.compiler import routines
 
-    return routine_for(site)
+    return routines
+
+
+def _routine(site: Site) -> Any:
+    return _compiler().routine_for(site)
 
 
 def _op(name: str, infer: Callable[..., Sequence[Spec]], cost: Callable[..., float], may_fail: Any) -> Op:

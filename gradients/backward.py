@@ -111,13 +111,13 @@ def walk(path: Path, totals: Totals, sources: Collection[int], consume: bool = F
             entry, needs = path[-1]
             site, _, inputs, outputs, (recipe, kept) = entry
             if len(outputs) == 1:
-                gradients = [terms.get(outputs[0])]
-                reached = gradients[0] is not None
-            else:
-                gradients = [terms.get(key) for key in outputs]
-                reached = any(g is not None for g in gradients)
-            if reached:
-                _apply_rule(site, recipe, kept, gradients, needs, inputs, totals)
+                gradient = terms.get(outputs[0]) if outputs[0] in sources else terms.pop(outputs[0], None)
+                if gradient is not None:
+                    _apply_rule(site, recipe, kept, [gradient], needs, inputs, totals)
+                    if gradient.handle.buffer is not None and outputs[0] not in sources:
+                        gradient.handle.drop()
+            elif any(key in terms for key in outputs):
+                _apply_rule(site, recipe, kept, [terms.get(key) for key in outputs], needs, inputs, totals)
                 for key in outputs:
                     if key not in sources and (spent := terms.pop(key, None)) is not None:
                         spent.handle.drop()
@@ -145,21 +145,25 @@ def _apply_rule(
         split = 7 + len(recipe.kept_inputs)
         arguments[5:7] = arguments[7:split], arguments[split:]
     joint = None
-    for i, partial, places in recipe.calls:
+    for i, partial, pick in recipe.calls:
         if not needs >> i & 1:
             continue
         if recipe.joint:
             if joint is None:
                 arguments[4] = _flags(needs, len(inputs))
-                joint = partial(*map(arguments.__getitem__, places))
+                joint = partial(*pick(arguments))
             contribution = joint[i]
         else:
             arguments[3] = i
-            contribution = partial(*map(arguments.__getitem__, places))
-        if contribution is not None:
-            spec = site.inputs[i]
-            if type(contribution) is Term and contribution.handle.spec is not spec:
+            contribution = partial(*pick(arguments))
+        spec = site.inputs[i]
+        if type(contribution) is Term:
+            if contribution.handle.spec is not spec:
                 contribution = _unbroadcast(site, contribution, spec)
+            if not spec.large and inputs[i] not in totals.terms:  # the usual case, with nothing to add or hold
+                totals.terms[inputs[i]] = contribution
+                continue
+        if contribution is not None:
             totals.add(inputs[i], contribution, spec)
 
 

@@ -14,6 +14,7 @@ answers for all inputs at once, with a list. None, as a function or a result, is
 
 import inspect
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from tapewire.executor.dispatcher import Term
@@ -80,8 +81,12 @@ class Recipe:
         for names, positions in ((_INPUTS, self.kept_inputs), (_OUTPUTS, self.kept_outputs)):
             places |= {names[i]: start + n for n, i in enumerate(positions) if i < len(names)}
             start += len(positions)
-        # (input, function, where its arguments are)
-        self.calls = [(i, f, [places[name] for name in _parameters(f)]) for i, f in chosen.items() if f]
+        # (input, function, what picks its arguments)
+        self.calls = [(i, f, _picker([places[name] for name in _parameters(f)])) for i, f in chosen.items() if f]
+
+
+def _picker(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
 
 
 def _positions(named: set[str], singles: Sequence[str], every: str, count: int) -> Sequence[int]:

@@ -67,11 +67,14 @@ class Workspace:
             return self._any_op(command, inputs, binding)
         if binding.constants:
             self.dispatcher.prepare(binding, inputs)
-        outputs = self.dispatcher.apply(binding.site, inputs)
+        outputs = self.dispatcher.backend.apply(binding.site, inputs)
         bound[ids[0]] = outputs[0]  # small, and the same size as what it replaces: no count changes
+        heavy = False
         for tape in self.tapes.recording:
-            if tape.weight > self.tapes.sweep_at:
-                self.tapes.sweep()
+            tape.record(binding.site, inputs, outputs)
+            heavy = heavy or tape.weight > self.tapes.sweep_at
+        if heavy:
+            self.tapes.sweep()
         return ids, outputs
 
     def _any_op(self, command: commands.Op, inputs: list[Any], binding: Binding | None) -> Bound:

@@ -15,6 +15,7 @@ import numpy as np
 from tapewire.wire.commands import Body
 from tapewire.wire.dtypes import DTYPES, NAMES, Array
 from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.parsing import parse
 from tapewire.wire.replies import Fetched
 
 MEDIA_TYPE = "application/x-tapewire-frame"
@@ -73,6 +74,16 @@ def unpack(frame: Bytes) -> list[memoryview]:
     if end != len(frame):
         raise InvalidArgumentError(f"the frame's header promises {end} bytes, but {len(frame)} came.")
     return parts
+
+
+_envelopes = msgspec.json.Decoder(Envelope)
+
+
+def read_envelope(part: Bytes) -> Envelope:
+    try:
+        return _envelopes.decode(part)
+    except ValueError:  # the general parser forgives more, and explains better
+        return parse(bytes(part), Envelope)
 
 
 def array_bytes(array: Array) -> memoryview:

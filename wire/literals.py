@@ -163,7 +163,7 @@ def _number(item: Any, position: int, shape: Shape) -> int | float:
     if isinstance(item, bool):
         _refuse(item, position, shape, "is a boolean among numbers")
     if isinstance(item, np.integer | np.floating):  # in a list that Python code made
-        return item.item()  # type: ignore[no-any-return]
+        return item.item()
     if isinstance(item, int | float):
         return item
     if isinstance(item, str) and item.lower() in NON_FINITE:

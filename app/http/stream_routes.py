@@ -48,6 +48,8 @@ async def serve_socket(service: Service, traffic: Traffic, scope: Scope, receive
     async def send_when_ready(answer: asyncio.Task[bytes]) -> None:
         try:
             await send({"type": "websocket.send", "bytes": await asyncio.shield(answer)})
+            if len(owed) == 1:
+                poller.expect()
         except (OSError, RuntimeError):  # the socket has closed; the stream keeps the answer
             return
 

@@ -92,7 +92,7 @@ def _add_n(first: Array, *rest: Array, out: Array | None = None) -> Any:
 
 def _surely_finite(x: Array) -> bool:
     """One cheap pass. Huge values count as not finite, which only costs the slower path."""
-    return math.isfinite(np.vdot(x, x) if x.ndim else x)
+    return math.isfinite(x.dot(x) if x.ndim == 1 else np.vdot(x, x) if x.ndim else x)
 
 
 def _chain(g: Array, slope: Array, out: Array | None = None) -> Any:

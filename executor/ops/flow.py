@@ -52,10 +52,10 @@ def upstream(entries: Sequence[Entry], targets: Iterable[int]) -> set[int]:
     reached = set(targets)
     for _, flows, inputs, outputs, _ in reversed(entries):
         if flows and not reached.isdisjoint(outputs):
-            if flows + 1 == 1 << len(inputs):
-                reached.update(inputs)
-            else:
-                reached.update(key for i, key in enumerate(inputs) if flows >> i & 1)
+            for key in inputs:
+                if flows & 1:
+                    reached.add(key)
+                flows >>= 1
     return reached
 
 

@@ -129,7 +129,7 @@ class Site:
     """Everything about running an op that does not depend on values."""
 
     __slots__ = (
-        *("_kernel", "attrs", "cost", "flows", "inputs", "may_fail", "notes", "op", "outputs"),
+        *("made_kernel", "attrs", "cost", "flows", "inputs", "may_fail", "notes", "op", "outputs"),
         *("overwrites", "quick"),
     )
 
@@ -158,14 +158,14 @@ class Site:
                 self.flows |= (spec.is_float and role is not Role.INDEX) << i
         # Where other layers cache what they derive from a site.
         self.notes: dict[Any, Any] = {}
-        self._kernel: Kernel | None = None
+        self.made_kernel: Kernel | None = None
 
     @property
     def kernel(self) -> Kernel:
         """Made on first use, so that a client, which only infers, never loads SciPy."""
-        if self._kernel is None:
-            self._kernel = self.op.kernels[DEVICE](self)
-        return self._kernel
+        if self.made_kernel is None:
+            self.made_kernel = self.op.kernels[DEVICE](self)
+        return self.made_kernel
 
     def __repr__(self) -> str:
         return f"{self.op.name}({', '.join(map(repr, self.inputs))})"
