@@ -31,6 +31,8 @@ from tapewire.wire.replies import Created, Done, Fetched, Gradients, Outputs, Te
 _log = logging.getLogger("tapewire")
 _DONE = Done()
 _COMMANDS_PER_TURN = 64
+_COMPUTING = (commands.Op, commands.Derivative, commands.Tensor)
+_WAITING = (commands.Read, commands.Sync, commands.Point, commands.Malformed)
 
 
 @dataclass(slots=True)
@@ -103,6 +105,8 @@ class Execution:
             try:
                 if quiet and type(command) is commands.Op and not command.fetch:
                     run_op(command)
+                elif type(command) is commands.Read:
+                    self._read(index, command)
                 else:
                     yield from self._command(index, command, in_step)
             except Exception as raised:
@@ -136,7 +140,7 @@ class Execution:
         return results is not None
 
     def _command(self, index: int, command: commands.Runnable, in_step: bool) -> Steps[None]:
-        if computes := in_step and isinstance(command, commands.Op | commands.Derivative | commands.Tensor):
+        if computes := in_step and isinstance(command, _COMPUTING):
             self.lane.reopen(self.lane.close_epoch())
         if isinstance(command, commands.Derivative):
             found = yield from as_task(derive(self.space, command), self.context.engine, "backward pass")
@@ -168,8 +172,6 @@ class Execution:
         match command:
             case commands.Op():
                 return Outputs(self.tensors(index, *space.op(command), command.fetch))
-            case commands.Read():
-                return self.tensors(index, [command.id], [space.names.tensor(command.id)], True)[0]
             case commands.Tensor():
                 name, handle = space.tensor(command, self.data(command))
                 return TensorInfo(name, handle.spec.dtype_name, handle.spec.shape)
@@ -202,6 +204,15 @@ class Execution:
                 if (tape := space.control(command)) is not None:
                     return Created(tape)
         return _DONE
+
+    def _read(self, index: int, command: commands.Read) -> None:
+        handle = self.space.names.tensor(command.id)
+        if handle.array is None or handle.buffer is not None:
+            (fetched,) = self.tensors(index, [command.id], [handle], True)
+        else:  # small and computed, so there is nothing to wait for or to pin
+            fetched = Fetched(TensorInfo(command.id, handle.spec.dtype_name, handle.spec.shape))
+            fetched.array = handle.array
+        self.results.append(fetched)
 
     def _limit_function(self, command: commands.Function) -> None:
         settings, known = self.context.settings, self.context.library.by_name
@@ -294,9 +305,7 @@ def _title(batch: Sequence[commands.Runnable]) -> str:
 
 
 def _waits(command: commands.Runnable) -> bool:
-    return isinstance(command, commands.Read | commands.Sync | commands.Point | commands.Malformed) or getattr(
-        command, "fetch", False
-    )
+    return isinstance(command, _WAITING) or getattr(command, "fetch", False)
 
 
 def _as_error(raised: Exception) -> TapewireError:

@@ -5,6 +5,7 @@ import contextvars
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from types import CoroutineType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -249,7 +250,8 @@ class Session:
     def cut(self, waiting: list[Any], timeout_s: float | None = None) -> Frame:
         """It has its place in the order, and so must be sent."""
         with self.lock:
-            self.outbox.switch(self.caller())
+            if (caller := self.caller()) is not self.outbox.caller:
+                self.outbox.switch(caller)
             return self.channel.number(*self.outbox.cut(waiting), timeout_s)
 
     def ask(self, waiting: list[Any], timeout_s: float | None, then: Callable[[list[Any]], Any]) -> Any:
@@ -268,19 +270,26 @@ class Session:
         return self.portal.call(start)
 
     def read(self, tensors: Sequence[Tensor], timeout_s: float | None, then: Callable[[list[Array]], Any]) -> Any:
-        if self.tracing or any(x._sheet is not self.outbox and x._session is self for x in tensors):
+        outbox = self.outbox
+        if self.state.get().sheet is not outbox or [
+            x for x in tensors if x._session is self and x._sheet is not outbox
+        ]:
             raise FailedPreconditionError(
                 "a tensor has no value while a function is being traced; return it from the function, and use "
                 "tw.cond or tw.while_loop in place of Python's `if` and `while`."
             )
-        # A large value is fetched by a request of its own, by when a variable may have moved on.
-        kept = [self.operand(x) for x in tensors]
-        kept = [self.variable_from(x, None, False) if type(x) is Variable and _is_bulky(x) else x for x in kept]
 
         def deliver(arrays: list[Array]) -> Any:
             for tensor, array in zip(tensors, arrays, strict=True):
                 tensor._remember(array)
             return then(arrays)
+
+        reads = [commands.Read(id=x.id) for x in tensors if x._sheet is outbox and x._spec.nbytes <= SOCKET_BYTES]
+        if len(reads) == len(tensors):
+            return self.ask(reads, timeout_s, deliver)
+        # A large value is fetched by a request of its own, by when a variable may have moved on.
+        kept = [self.operand(x) for x in tensors]
+        kept = [self.variable_from(x, None, False) if type(x) is Variable and _is_bulky(x) else x for x in kept]
 
         async def with_bulky(small: list[Array]) -> Any:
             params = {} if timeout_s is None else {"timeout_s": timeout_s}
@@ -294,8 +303,7 @@ class Session:
                 ]
             )
 
-        reads = [commands.Read(id=x.id) for x in kept if not _is_bulky(x)]
-        return self.ask(reads, timeout_s, deliver if len(reads) == len(kept) else with_bulky)
+        return self.ask(reads, timeout_s, with_bulky)
 
     def cancel(self, everything: bool) -> Any:
         """In order; and if that is held up, perhaps by the work to be cancelled, also past the frames before it."""
@@ -326,7 +334,7 @@ def session_of(values: Sequence[Any]) -> Session:
 
 async def _finish(results: Awaitable[list[Any]], then: Callable[[list[Any]], Any]) -> Any:
     outcome = then(await results)
-    return await outcome if asyncio.iscoroutine(outcome) else outcome
+    return await outcome if type(outcome) is CoroutineType else outcome
 
 
 def _is_bulky(tensor: Tensor) -> bool:

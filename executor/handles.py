@@ -64,6 +64,7 @@ class Variable:
 
     def advance(self, value: Handle) -> None:
         value.key = self.key
-        value.hold()
-        self.value.drop()
+        if self.spec.large:
+            value.hold()
+            self.value.drop()
         self.value = value

@@ -98,12 +98,18 @@ class Names:
             raise NotFoundError(f"{shown(name)} is not in this scope but in the context; release it there.")
         return self.parent
 
+    def require_releasable(self, names: Iterable[str] | None) -> None:
+        for name in names or ():
+            self.owner(name)
+
     def held_by(self, names: Iterable[str]) -> list[Handle]:
         return [named for name in set(names) if isinstance(named := self.bound.get(name), Handle)]
 
     def bind(self, name: str, named: Named) -> None:
         old = self.bound.get(name)
         self.bound[name] = named
+        if type(old) is Handle and type(named) is Handle and old.spec is named.spec and not old.spec.large:
+            return
         if not isinstance(named, Refused):
             named.hold()
         if self._ledger is not None:

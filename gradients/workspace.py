@@ -1,6 +1,6 @@
 """Runs the commands that compute. A live scope and a function body being traced are both workspaces."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tapewire.executor.buffers import Ledger
@@ -89,8 +89,7 @@ class Workspace:
             binding = bind(command.op, [KEY] * op.draws + signature, command.attrs)
         site = binding.site
         ids = self.names.for_outputs(command.outputs, len(site.outputs) - op.updates, op.name)
-        leaving = self._leaving(ids, command.release, variables)
-        self._admit(site, [x for x in inputs if type(x) is Handle], leaving)
+        self._admit(site, [x for x in inputs if type(x) is Handle], ids, command.release, lambda: variables)
         if op.draws:
             seed = site.attrs["seed"]
             inputs = [self.surroundings.draw() if seed is None else Handle(KEY, CONSTANT_KEY, seeded_key(seed))]
@@ -113,7 +112,7 @@ class Workspace:
         operands: list[Any] = [
             x if type(x) is not str else rows if bound.get(x) is rows else self.names.find(x) for x in command.inputs
         ]
-        self._leaving([], command.release, [])
+        self.names.require_releasable(command.release)
         if update := rows.update(name, operands, backend):
             self.names.for_outputs(command.outputs, 0, name)
             operands[0].advance(backend.apply(*update, ((0, 0),))[0])
@@ -128,7 +127,7 @@ class Workspace:
     def _call(self, command: commands.Op, op: Op, inputs: list[Any]) -> Bound:
         call, arguments = resolve_call(op, inputs, command.attrs or {}, self.surroundings)
         ids = self.names.for_outputs(command.outputs, call.returns, op.name)
-        self._admit(call.site, [], self._leaving(ids, command.release, call.written_variables()))
+        self._admit(call.site, [], ids, command.release, call.written_variables)
         return self.bind_results(ids, call.issue(self.dispatcher, arguments, self.surroundings), command.release)
 
     def _variable(self, op: Op, command: commands.Op, position: int) -> Variable:
@@ -141,17 +140,26 @@ class Workspace:
             )
         return found
 
-    def _leaving(self, ids: Sequence[str], release: list[str] | None, updated: Sequence[Variable]) -> list[Handle]:
-        for name in release or ():
-            self.names.owner(name)
-        return self.names.held_by([*ids, *(release or ())]) + [variable.value for variable in updated]
-
-    def _admit(self, site: Site, inputs: Sequence[Handle], leaving: Sequence[Handle]) -> None:
+    def _admit(
+        self,
+        site: Site,
+        inputs: Sequence[Handle],
+        ids: Sequence[str],
+        release: list[str] | None = None,
+        updated: Callable[[], Sequence[Variable]] = list,
+    ) -> None:
+        """What the op lets go of, and what tapes no longer need, is worked out only if memory is short."""
+        self.names.require_releasable(release)
+        admit = self.dispatcher.backend.admit
         try:
-            self.dispatcher.backend.admit(site, inputs, leaving)
+            admit(site, inputs, ())
         except ResourceExhaustedError:
-            self.tapes.sweep()
-            self.dispatcher.backend.admit(site, inputs, leaving)
+            leaving = self.names.held_by([*ids, *(release or ())]) + [variable.value for variable in updated()]
+            try:
+                admit(site, inputs, leaving)
+            except ResourceExhaustedError:
+                self.tapes.sweep()
+                admit(site, inputs, leaving)
 
     def bind_results(
         self, ids: Sequence[str], outputs: Sequence[Handle | Rows], release: list[str] | None = None
@@ -172,19 +180,18 @@ class Workspace:
         """`data` stands in for the command's literal, if that came as a file or in a frame."""
         names = (command.variable and self.names.parent) or self.names
         (name,) = names.for_outputs(None if command.id is None else [command.id], 1, "a tensor")
-        leaving = names.held_by([name])
         if command.source is None:
             array = read_literal(command) if data is None else data
-            self.surroundings.require("the tensor", array.nbytes, leaving)
+            self.surroundings.require("the tensor", array.nbytes, names.held_by([name]))
             handle = self.surroundings.adopt(array)
         else:
-            handle = self._copy(command, leaving)
+            handle = self._copy(command, name)
         if names is not self.names and name in self.names.bound:
             self.names.release([name])
         names.bind(name, Variable(name, handle, command.trainable) if command.variable else handle)
         return name, handle
 
-    def _copy(self, command: commands.Tensor, leaving: Sequence[Handle]) -> Handle:
+    def _copy(self, command: commands.Tensor, name: str) -> Handle:
         assert command.source is not None
         if command.value is not None or command.base64 is not None or command.part is not None:
             raise InvalidArgumentError("a tensor takes its data from a literal or from 'from', but both came.")
@@ -195,7 +202,7 @@ class Workspace:
         ):
             raise InvalidArgumentError(f"'from' keeps the source's {source.spec}; use Cast or Reshape to change it.")
         site = site_for("Identity", [source.spec])
-        self._admit(site, [source], leaving)
+        self._admit(site, [source], [name])
         if command.variable:
             return self.surroundings.keep(site, source)
         return self.dispatcher.apply(site, [source])[0]

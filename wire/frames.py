@@ -6,6 +6,7 @@ name by `part`, counting from 0. A reply's are an Answer and the data that it na
 """
 
 import struct
+import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeAlias
 
@@ -21,6 +22,9 @@ from tapewire.wire.replies import Fetched
 MEDIA_TYPE = "application/x-tapewire-frame"
 Bytes: TypeAlias = bytes | memoryview
 
+# Below this, a copy is quicker than a view.
+_COPIED_BYTES = 16 << 10
+_LITTLE_ENDIAN = {name: dtype.newbyteorder("<") for name, dtype in DTYPES.items()}
 _PADDING = [bytes(-length % 16) for length in range(16)]
 
 
@@ -86,7 +90,9 @@ def read_envelope(part: Bytes) -> Envelope:
         return parse(bytes(part), Envelope)
 
 
-def array_bytes(array: Array) -> memoryview:
+def array_bytes(array: Array) -> Bytes:
+    if array.nbytes < _COPIED_BYTES and sys.byteorder == "little":
+        return array.tobytes()
     little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
     return little.reshape(-1).view(np.uint8).data
 
@@ -111,17 +117,15 @@ def unpack_answer(frame: Bytes) -> Answer:
     """With an array in place of each reference to a part."""
     head, *parts = unpack(frame)
 
-    def restored(node: Any) -> Any:
-        if type(node) is list:
-            return [restored(item) for item in node]
-        if type(node) is not dict:
-            return node
-        if type(node.get("part")) is int:
-            dtype = DTYPES[node["dtype"]]
-            return np.frombuffer(parts[node["part"]], dtype.newbyteorder("<")).astype(dtype).reshape(node["shape"])
-        return {key: restored(item) for key, item in node.items()}
-
     answer = _answers.decode(head)
     if parts:
-        answer.results = restored(answer.results)
+        answer.results = [_restored(result, parts) for result in answer.results]
     return answer
+
+
+def _restored(node: Any, parts: Sequence[memoryview]) -> Any:
+    if type(node) is not dict:
+        return [_restored(item, parts) for item in node] if type(node) is list else node
+    if type(node.get("part")) is int:
+        return np.ndarray(node["shape"], _LITTLE_ENDIAN[node["dtype"]], parts[node["part"]]).astype(node["dtype"])
+    return {key: _restored(item, parts) for key, item in node.items()}

@@ -20,6 +20,8 @@ from tapewire.wire.parsing import as_literal
 
 def callee(op: Op, raw_attrs: Mapping[str, Any], find: Callable[[str], Traceable]) -> Traceable:
     try:
+        if op.name == "Call" and len(raw_attrs) == 1 and type(name := raw_attrs.get("function")) is str:
+            return find(name)
         attrs = check_attrs(op, raw_attrs)
         parts = [find(value) if op.attrs[name].type == "function" else value for name, value in attrs.items()]
     except TapewireError as error:
@@ -36,7 +38,7 @@ def resolve_call(
 ) -> tuple[Specialised, list[Handle]]:
     function = callee(op, attrs, where.function)
     arguments = arguments_for(function, operands)
-    return function.specialised(tuple(x.spec for x in arguments)), arguments
+    return function.specialised(tuple([x.spec for x in arguments])), arguments
 
 
 def arguments_for(function: Traceable, operands: Sequence[Any]) -> list[Handle]:

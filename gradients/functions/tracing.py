@@ -16,6 +16,7 @@ from tapewire.executor.handles import CONSTANT_KEY, Handle, Variable, new_key
 from tapewire.executor.ops.random import KEY, NEXT_DRAW
 from tapewire.executor.ops.record import Site
 from tapewire.executor.ops.spec import Spec, spec_of
+from tapewire.executor.runs import Updates
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import FailedPreconditionError, NotFoundError, shown
 
@@ -141,6 +142,7 @@ class Specialised(NamedTuple):
     returns: int
     # The captures whose new values follow the returned ones.
     written: Sequence[int]
+    updates: Updates
     # Whatever else the tracing found out.
     facts: Any = None
 
@@ -154,9 +156,9 @@ class Specialised(NamedTuple):
         return [capture for capture in written if isinstance(capture, Variable) and capture is not STREAM]
 
     def issue(self, dispatcher: Dispatcher, arguments: Sequence[Handle], where: Surroundings) -> list[Handle]:
-        captures = [where.local(capture) for capture in self.captures]
-        updates = tuple((len(arguments) + i, self.returns + k) for k, i in enumerate(self.written))
-        outputs = dispatcher.apply(self.site, [*arguments, *map(value_of, captures)], updates)
+        captures = list(map(where.local, self.captures))
+        inputs = [*arguments, *[x.value if isinstance(x, Variable) else x for x in captures]]
+        outputs = dispatcher.apply(self.site, inputs, self.updates)
         for i, value in zip(self.written, outputs[self.returns :], strict=True):
             variable = captures[i]
             assert isinstance(variable, Variable)
@@ -196,6 +198,6 @@ class Traceable:
         results, facts = self.emit(trace)
         written, values = trace.written(), trace.values()
         graph = trace.tracer.graph([*results, *(values[i] for i in written)])
-        return Specialised(
-            call_site(graph, self.custom_gradient(len(results))), self.captures, len(results), written, facts
-        )
+        site = call_site(graph, self.custom_gradient(len(results)))
+        updates = tuple((len(signature) + i, len(results) + k) for k, i in enumerate(written))
+        return Specialised(site, self.captures, len(results), written, updates, facts)
