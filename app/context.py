@@ -79,7 +79,7 @@ class Context:
         self.ledger = Ledger(pool, options.memory_limit_bytes or pool.limit)
         self.engine = Engine(self.ledger, runner, options.on_error == "abort", forwarding)
         self.library = Library()
-        self.formulas: Recent[tuple[str, ...], Definition] = Recent(_REMEMBERED_FORMULAS)
+        self.formulas: Recent[tuple[str, ...], Definition] = Recent(_REMEMBERED_FORMULAS, Definition.forget)
         self.scripts = Scripts()
         self.random = RandomStream()
         self.root = Scope(self, None)
@@ -120,7 +120,8 @@ class Context:
     def describe(self) -> ContextInfo:
         scopes = [self.root, *self.scopes.values()]
         for scope in scopes:
-            scope.space.tapes.sweep()
+            if any(tape.keeps_large for tape in scope.space.tapes.by_id.values()):
+                scope.space.tapes.sweep()
         ledger, engine = self.ledger, self.engine
         tensors = sum(len(scope.space.names.usable()) for scope in scopes)
         stats = Stats(
@@ -154,7 +155,10 @@ class Context:
         self.engine.cancel()
         for name in list(self.scopes):
             self.drop_scope(name)
+        for function in self.library.by_name.values():
+            function.forget()
         self.library.clear()
+        self.scripts = Scripts()
         self.root.close()
 
     def function(self, name: str) -> Definition:

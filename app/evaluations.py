@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tapewire.app.context import Context
 from tapewire.executor.dispatcher import Dispatcher
 from tapewire.executor.engine import Lane
@@ -16,7 +18,7 @@ from tapewire.gradients.names import Names
 from tapewire.wire import commands
 from tapewire.wire.dtypes import DTYPES, Array, DType
 from tapewire.wire.errors import InvalidArgumentError, NotFoundError, TapewireError, shown, suggestion
-from tapewire.wire.literals import is_boolean, read_literal, read_value
+from tapewire.wire.literals import convert, is_boolean, read_literal, read_value
 from tapewire.wire.parsing import as_literal
 
 Question = commands.Grad | commands.FormulaGrad | commands.Check | commands.FormulaCheck
@@ -114,7 +116,12 @@ class _Reader:
         try:
             if type(operand) is str and self._names is not None:
                 return self._names.tensor(operand)
-            array = read_literal(as_literal(operand), dtype) if type(operand) is dict else read_value(operand, dtype)
+            if type(operand) is np.ndarray:  # a long list, which was read as it arrived
+                array = convert(operand, dtype or operand.dtype)
+            elif type(operand) is dict:
+                array = read_literal(as_literal(operand), dtype)
+            else:
+                array = read_value(operand, dtype)
         except TapewireError as error:
             raise error.within(f"input {shown(place)}") from None
         return Handle(spec_of(array), CONSTANT_KEY, array)

@@ -94,7 +94,7 @@ class Execution:
         request = self.request
         in_step = self.context.options.mode == "sync"
         quiet, run_op = request.pipelined and not in_step, self.space.op
-        stretches = self._stretches()
+        stretches, tapes = self._stretches(), self.space.tapes
         remaining = enumerate(request.commands)
         for index, command in remaining:
             if index in stretches and (yield from self._replay(stretches[index])):
@@ -119,6 +119,8 @@ class Execution:
                         return
                 else:
                     self._poison(command, error)
+            if tapes.sweep_is_due:
+                yield from tapes.sweep_in_turns()
         self.accepted = len(request.commands)
 
     def _stretches(self) -> dict[int, Stretch]:
@@ -287,8 +289,8 @@ class Execution:
                 self._release()
 
     def _release(self) -> None:
-        for wait in self.waits:
-            wait.close()
+        while self.waits:
+            self.waits.pop().close()
         if hasattr(self, "scope"):
             self.scope.requests -= 1
             self.scope.last_used = time.monotonic()

@@ -8,7 +8,8 @@ from tapewire.gradients.functions.tracing import Recent
 from tapewire.wire import commands
 
 _REMEMBERED = 32
-_MAX_TEXT_BYTES = 16 << 20
+# For all the batches of a context together. Parsed and traced, they take some thirty times as much.
+_MAX_TEXT_BYTES = 4 << 20
 _SHORTEST_STRETCH = 8
 _FUNCTION_ATTRS = ("function", "then", "else", "cond", "body")
 
@@ -94,6 +95,11 @@ class Scripts:
         if len(text) > _MAX_TEXT_BYTES:
             return None
         if text in self._scripts.entries or hash(text) in self._seen.entries:
-            return self._scripts.get(text, lambda: Script(batch))
+            return self._scripts.get(text, lambda: self._make_room(text, batch))
         self._seen.get(hash(text), lambda: None)
         return None
+
+    def _make_room(self, text: bytes, batch: Sequence[commands.Runnable]) -> Script:
+        while len(text) + sum(map(len, self._scripts.entries)) > _MAX_TEXT_BYTES:
+            self._scripts.entries.popitem(last=False)
+        return Script(batch)

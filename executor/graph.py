@@ -57,6 +57,22 @@ class Graph:
         """How many ops it has, counting those of the graphs it calls."""
         return sum(_size(step.site) for step in self.steps)
 
+    def forget(self) -> None:
+        """Empties its caches, and those of the graphs under it.
+
+        They point back at their graph, so it would otherwise stay until Python's collector stops everything.
+        """
+        under = [graph for step in self.steps for graph in subgraphs(step.site)]
+        for step in self.steps:
+            if step.site.op.routine:
+                step.site.notes.clear()
+        while self.notes:
+            note = self.notes.popitem()[1]
+            under.append(getattr(note, "graph", note))
+        for graph in under:
+            if isinstance(graph, Graph) and graph.notes:
+                graph.forget()
+
     def with_ends(self, inputs: Sequence[int], outputs: Sequence[int]) -> "Graph":
         return Graph(self.specs, inputs, self.constants, self.steps, outputs)
 

@@ -25,6 +25,8 @@ from tapewire.wire.replies import NullReason
 
 MaybeHandles = list[Handle | None]
 
+_FREED_PER_TURN = 2048
+
 
 class Derived(NamedTuple):
     ids: Sequence[str]
@@ -82,6 +84,7 @@ def derive(space: Workspace, command: commands.Derivative) -> Steps[Derived]:
     ids = space.names.for_outputs(command.outputs, len(specs), what)
     space.surroundings.require(what, sum(spec.nbytes for spec in specs), space.names.held_by(ids))
 
+    entries = tape.entries
     with space.tapes.not_recording(tape):
         if isinstance(command, commands.Gradient):
             found, reasons, token = yield from _gradient(space, question, command.output_gradients)
@@ -96,12 +99,14 @@ def derive(space: Workspace, command: commands.Derivative) -> Steps[Derived]:
             # Always a new tensor, as one rule's result may be another's; and one that fails if a target does.
             operands = ("_After", value, token) if token else ("Identity", value)
             results.append(value and space.dispatcher.op(*operands))
-        # Before the block ends, as that may sweep the other tapes of whatever no name leads to.
         nulls = [name for name, result in zip(ids, results, strict=True) if not result and name in space.names.bound]
         named = {name: result for name, result in zip(ids, results, strict=True) if result}
         space.bind_results(list(named), list(named.values()), nulls)
     for handle in filter(None, found):
         handle.drop()
+    while tape.spent and len(entries) > _FREED_PER_TURN:
+        del entries[-_FREED_PER_TURN:]
+        yield
     return Derived(ids, results, reasons)
 
 

@@ -24,6 +24,8 @@ Partial: TypeAlias = Callable[..., Any]
 
 # The backward pass lays out a rule's arguments in this order, then the tensors that were kept.
 ARGUMENTS = ("g", "gs", "site", "i", "needs", "inputs", "outputs")
+# A guess at the Python objects around the arrays of one tape entry.
+ENTRY_BYTES = 512
 _INPUTS, _OUTPUTS = ("x", "y", "z"), ("out", "aux")
 
 
@@ -73,8 +75,7 @@ class Recipe:
         self.kept_outputs = _positions(named, _OUTPUTS, "outputs", len(site.outputs))
         kept = [site.inputs[i] for i in self.kept_inputs] + [site.outputs[k] for k in self.kept_outputs]
         self.keeps_large = any(spec.large for spec in kept)
-        # What one entry costs in memory, with a guess for the Python objects around the arrays.
-        self.weight = 512 + sum(spec.nbytes for spec in kept)
+        self.weight = ENTRY_BYTES + sum(spec.nbytes for spec in kept)
         self.small_bytes = sum(spec.nbytes for spec in kept if not spec.large)
         places = {name: place for place, name in enumerate(ARGUMENTS)}
         start = len(places)

@@ -1,11 +1,17 @@
 """A tape: the record of ops on watched tensors, with only what their gradient rules will need."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TypeVar
 
 from tapewire.executor.handles import Handle
 from tapewire.executor.ops.flow import Entry, Trail
 from tapewire.executor.ops.record import Site
-from tapewire.gradients.registry import recipe_for
+from tapewire.gradients.registry import ENTRY_BYTES, recipe_for
+
+T = TypeVar("T")
+
+_ENTRIES_PER_TURN = 2048
 
 
 class Tape(Trail):
@@ -18,6 +24,9 @@ class Tape(Trail):
         self.spent = False
         # Roughly the bytes recorded since the last sweep, plus those that survived it.
         self.weight = 0
+        # As of the last sweep, the kept bytes that no buffer accounts for.
+        self.small_bytes = 0
+        self.keeps_large = False
 
     def watch(self, handle: Handle) -> None:
         self.seen[handle.key] = True
@@ -34,26 +43,23 @@ class Tape(Trail):
             for k in recipe.kept_outputs:
                 kept.append(outputs[k])
             if recipe.keeps_large:
+                self.keeps_large = True
                 for handle in kept:
                     handle.hold()
             self.entries.append((site, flows, keys, output_keys, (recipe, kept)))
             self.weight += recipe.weight
         elif flows is not None:
             self.entries.append((site, 0, keys, output_keys, None))
-            self.weight += 512
+            self.weight += ENTRY_BYTES
 
     def take_entries(self) -> list[Entry]:
         """Spends the tape. The caller must now release the entries."""
         entries, self.entries, self.seen = self.entries, [], {}
-        self.spent, self.weight = True, 0
+        self.spent, self.weight, self.small_bytes = True, 0, 0
         return entries
 
     def close(self) -> None:
         release(self.take_entries())
-
-    def small_bytes(self) -> int:
-        """The kept tensors that no buffer accounts for."""
-        return sum(saved[0].small_bytes for *_, saved in self.entries if saved)
 
 
 def release(entries: Iterable[Entry]) -> None:
@@ -63,8 +69,8 @@ def release(entries: Iterable[Entry]) -> None:
                 handle.drop()
 
 
-def sweep(tapes: Sequence[Tape], named: Iterable[int]) -> None:
-    """Forgets the entries that can no longer lie on the way to any target.
+def sweep(tapes: Sequence[Tape], named: Iterable[int]) -> Iterator[None]:
+    """Forgets the entries that can no longer lie on the way to any target. It yields, so that others get turns.
 
     The tapes are swept together, as one's backward pass may hand what it kept to another.
     """
@@ -72,15 +78,34 @@ def sweep(tapes: Sequence[Tape], named: Iterable[int]) -> None:
     while len(live) != known:
         known = len(live)
         for tape in tapes:
-            for _, _, inputs, outputs, _ in reversed(tape.entries):
-                if not live.isdisjoint(outputs):
-                    live.update(inputs, outputs)
+            for entries in _in_turns(reversed(tape.entries)):
+                yield
+                for _, _, inputs, outputs, _ in entries:
+                    if not live.isdisjoint(outputs):
+                        live.update(inputs, outputs)
         if len(tapes) == 1:
             break
     for tape in tapes:
-        kept = [entry for entry in tape.entries if not live.isdisjoint(entry[3])]
-        if len(kept) < len(tape.entries):
-            release(entry for entry in tape.entries if live.isdisjoint(entry[3]))
-            tape.entries = kept
-            tape.seen = {key: state for key, state in tape.seen.items() if key in live}
-        tape.weight = sum(saved[0].weight if saved else 512 for *_, saved in kept)
+        kept, dead, seen = list[Entry](), list[Entry](), dict[int, bool]()
+        weight = small_bytes = 0
+        for entries in _in_turns(tape.entries):
+            yield
+            for entry in entries:
+                if live.isdisjoint(entry[3]):
+                    dead.append(entry)
+                else:
+                    kept.append(entry)
+                    weight += entry[4][0].weight if entry[4] else ENTRY_BYTES
+                    small_bytes += entry[4][0].small_bytes if entry[4] else 0
+        for keys in _in_turns(tape.seen if dead else ()):
+            yield
+            seen.update((key, tape.seen[key]) for key in keys if key in live)
+        tape.entries, tape.seen = kept, seen if dead else tape.seen
+        tape.weight, tape.small_bytes = weight, small_bytes
+        release(dead if tape.keeps_large else ())
+
+
+def _in_turns(items: Iterable[T]) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while some := list(islice(remaining, _ENTRIES_PER_TURN)):
+        yield some

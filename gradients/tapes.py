@@ -8,6 +8,7 @@ from tapewire.executor.buffers import Ledger
 from tapewire.executor.dispatcher import Dispatcher
 from tapewire.executor.handles import Handle
 from tapewire.gradients.names import Names, Refused
+from tapewire.gradients.registry import ENTRY_BYTES
 from tapewire.gradients.tape import Tape, sweep
 from tapewire.wire.commands import check_id
 from tapewire.wire.errors import FailedPreconditionError, NotFoundError, shown, suggestion
@@ -25,6 +26,7 @@ class Tapes:
         self.recording: list[Tape] = []
         # Dead entries are swept out whenever a tape has doubled, so recording itself counts nothing.
         self.sweep_at = _FIRST_SWEEP_BYTES
+        self.sweep_is_due = False
         self._names = names
         self._dispatcher = dispatcher
         self._ledger = ledger
@@ -91,19 +93,28 @@ class Tapes:
     def refresh(self) -> None:
         self.recording = [tape for tape in self.by_id.values() if not tape.paused and not tape.spent]
         self._dispatcher.recorders = self.recording
-        if self._charged and sum(tape.weight for tape in self.by_id.values()) < self._charged:
-            self.sweep()
+        self._charge()
 
-    def sweep(self) -> None:
+    def sweep_in_turns(self) -> Iterator[None]:
+        self.sweep_is_due = False
         tapes = [tape for tape in self.by_id.values() if not tape.spent]
         tables = [self._names.bound, self._names.parent.bound if self._names.parent else {}]
         if tapes:
             named = (x.key for table in tables for x in table.values() if not isinstance(x, Refused))
-            sweep(tapes, itertools.chain(named, self._captured()))
+            yield from sweep(tapes, itertools.chain(named, self._captured()))
         # Counting the names as weight keeps the sweeps' cost in proportion to the recording.
-        floor = _FIRST_SWEEP_BYTES + 512 * sum(map(len, tables))
+        floor = _FIRST_SWEEP_BYTES + ENTRY_BYTES * sum(map(len, tables))
         self.sweep_at = max([floor, *(2 * tape.weight for tape in tapes)])
-        if self._ledger is not None:
-            charge = sum(tape.small_bytes() for tape in tapes)
+        self._charge()
+
+    def sweep(self) -> None:
+        for _ in self.sweep_in_turns():
+            pass
+
+    def _charge(self) -> None:
+        charge = sum([tape.small_bytes for tape in self.by_id.values()])
+        if self._ledger is not None and charge != self._charged:
             self._ledger.promise(charge - self._charged)
             self._charged = charge
+        if all(tape.spent for tape in self.by_id.values()):
+            self.sweep_at = _FIRST_SWEEP_BYTES

@@ -69,12 +69,10 @@ class Workspace:
             self.dispatcher.prepare(binding, inputs)
         outputs = self.dispatcher.backend.apply(binding.site, inputs)
         bound[ids[0]] = outputs[0]  # small, and the same size as what it replaces: no count changes
-        heavy = False
         for tape in self.tapes.recording:
             tape.record(binding.site, inputs, outputs)
-            heavy = heavy or tape.weight > self.tapes.sweep_at
-        if heavy:
-            self.tapes.sweep()
+            if tape.weight > self.tapes.sweep_at:
+                self.tapes.sweep_is_due = True
         return ids, outputs
 
     def _any_op(self, command: commands.Op, inputs: list[Any], binding: Binding | None) -> Bound:
@@ -173,7 +171,7 @@ class Workspace:
             handle.drop()
         for tape in self.tapes.recording:
             if tape.weight > self.tapes.sweep_at:
-                self.tapes.sweep()
+                self.tapes.sweep_is_due = True
         return ids, outputs
 
     def tensor(self, command: commands.Tensor, data: Array | None = None) -> tuple[str, Handle]:

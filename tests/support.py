@@ -51,12 +51,12 @@ def _await_health(url, process):
 
 
 def answer(reply):
-    assert reply.is_success, reply.text
+    assert reply.is_success, reply.text[:2000]
     return reply.json()
 
 
 def problem(reply, code, *words):
-    assert reply.headers["content-type"] == "application/problem+json", reply.text
+    assert reply.headers["content-type"] == "application/problem+json", reply.text[:2000]
     found = reply.json()
     assert (found["code"], found["status"]) == (code, reply.status_code), found
     assert all(word in found["detail"] for word in words), found

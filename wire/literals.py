@@ -57,7 +57,7 @@ def is_boolean(value: Any) -> bool:
     """Whether a bare value is made of true and false."""
     while isinstance(value, list) and value:
         value = value[0]
-    return type(value) is bool
+    return type(value) is bool or (type(value) is np.ndarray and value.dtype == BOOL)
 
 
 def read_bytes(data: bytes | memoryview, dtype: DType, shape: Shape | None, order: Any = "C") -> Array:

@@ -1,6 +1,7 @@
 """Decodes a long JSON body a run at a time, so that it neither holds the event loop nor takes memory unseen.
 
-The data of a `tensor` command goes straight into an array, and never exists whole as Python objects.
+The data of a `tensor` command, or of an input of `/grad`, goes straight into an array, and never exists
+whole as Python objects.
 """
 
 import asyncio
@@ -16,9 +17,9 @@ import msgspec
 import numpy as np
 
 from tapewire.app.http.outline import WINDOW, Atom, Items, Members, Node, Outliner, Pausing, Run
-from tapewire.wire.commands import Batch, Malformed, Tensor
+from tapewire.wire.commands import Batch, FormulaGrad, Grad, Malformed, Tensor
 from tapewire.wire.dtypes import DTYPES, Array, DType, Shape, checked_shape
-from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.errors import InvalidArgumentError, shown
 from tapewire.wire.literals import read_bytes, read_value
 from tapewire.wire.parsing import as_command, from_document, loose_json, parse
 
@@ -66,7 +67,23 @@ class LongBody:
             return tensor
         if kind is Batch and isinstance(root, Members):
             return (yield from self._batch(root))  # type: ignore[return-value]
+        if kind in (FormulaGrad, Grad) and isinstance(root, Members):
+            return from_document((yield from self._point(root)), kind, path_fields)
         return from_document((yield from self._document(root)), kind, path_fields)
+
+    def _point(self, root: Members) -> Pausing[dict[str, Any]]:
+        """Its long inputs become arrays here."""
+        fields = yield from self._fields(root)
+        if isinstance(fields.get("inputs"), Members):
+            inputs = yield from self._fields(fields["inputs"])
+            for name, value in inputs.items():
+                if isinstance(value, Items):
+                    try:
+                        inputs[name] = yield from self._from_lists(value, Tensor())
+                    except InvalidArgumentError as error:
+                        raise error.within(f"input {shown(name)}") from None
+            fields["inputs"] = yield from self._completed(inputs)
+        return (yield from self._completed(fields))
 
     def _to_utf8(self) -> Pausing[None]:
         if bytes(self._text[:2]) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):

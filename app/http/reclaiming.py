@@ -1,6 +1,6 @@
 """Gives memory back to the system from time to time.
 
-`tapewire serve` has Python's collector run rarely, for speed. Evicted plans and deleted contexts hold cycles,
+`tapewire serve` has Python's collector run rarely, for speed. Deleted functions and contexts hold cycles,
 so without this they would pile up for hours.
 """
 

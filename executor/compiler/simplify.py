@@ -34,8 +34,8 @@ def simplified(graph: Graph) -> Graph:
         used = {slot for step in steps for slot in step.inputs}.union(outputs)
         constants = {slot: array for slot, array in builder.constants.items() if slot in used}
         result = graph.notes[simplified] = Graph(builder.specs, inputs, constants, steps, outputs)
-        result.notes[simplified] = result
-    found: Graph = graph.notes[simplified]
+        result.notes[simplified] = None  # itself, without the cycle
+    found: Graph = graph.notes.get(simplified) or graph
     return found
 
 

@@ -34,8 +34,9 @@ _PLANS_PER_FUNCTION = 32
 class Recent(Generic[K, V]):
     """A cache that keeps the entries used most recently."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, evicted: Callable[[V], object] = id) -> None:
         self._size = size
+        self._evicted = evicted
         self.entries: OrderedDict[K, V] = OrderedDict()
 
     def get(self, key: K, make: Callable[[], V]) -> V:
@@ -44,7 +45,7 @@ class Recent(Generic[K, V]):
         else:
             self.entries[key] = make()
             if len(self.entries) > self._size:
-                self.entries.popitem(last=False)
+                self._evicted(self.entries.popitem(last=False)[1])
         return self.entries[key]
 
 
@@ -178,6 +179,13 @@ class Traceable:
         self.plans: Recent[Signature, Specialised] = Recent(_PLANS_PER_FUNCTION)
         # The loops, branches and evaluations that are built on this function.
         self.uses: Recent[Any, Traceable] = Recent(_PLANS_PER_FUNCTION)
+
+    def forget(self) -> None:
+        """For one that nothing will call again: empties its caches, which are cycles."""
+        while self.plans.entries:
+            self.plans.entries.popitem()[1].graph.forget()
+        while self.uses.entries:
+            self.uses.entries.popitem()[1].forget()
 
     def dtype_of(self, position: int) -> str | None:
         """The dtype that this argument is declared to have."""

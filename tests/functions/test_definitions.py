@@ -203,3 +203,16 @@ def test_what_grad_refuses(http):
     problem(ask(expr="x, x"), "INVALID_ARGUMENT", "one output")
     problem(ask(direction={"x": 1}), "INVALID_ARGUMENT", "direction")
     problem(ask(expr="x[:, None, None] * x[:, None] * x", inputs={"x": [1] * 3000}, wrt="x"), "RESOURCE_EXHAUSTED")
+
+
+def test_a_long_input_means_what_a_short_one_does(http):
+    x = np.random.default_rng(0).normal(size=(2, 60_000))
+    request = {
+        "expr": "sum(where(m, x*x, 0))",
+        "inputs": {"x": x.tolist(), "m": (x > 0).tolist()},
+        "wrt": "x",
+        "dtype": "float32",
+    }
+    assert answer(http.post("/v1/grad", json=request))["gradients"]["x"] == (2 * np.maximum(x, 0).astype("f")).tolist()
+    request["inputs"]["x"][1][50_000] = None
+    problem(http.post("/v1/grad", json=request), "INVALID_ARGUMENT", "'x'", "[1][50000]")

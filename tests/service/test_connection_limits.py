@@ -148,7 +148,7 @@ def test_an_upload_counts_as_it_arrives_and_only_once(small):
 def test_refused_and_abandoned_bodies_give_their_memory_back(small):
     url, http = small
     problem(http.post("/v1/grad", content=iter([b" " * MIB] * 40)), "RESOURCE_EXHAUSTED", "--memory-limit")
-    bomb = b'{"expr":"x","inputs":{"x":[' + b"[]," * MIB + b"[]]}}"
+    bomb = b'{"expr":"x","direction":{"x":[' + b"[]," * MIB + b"[]]}}"
     problem(http.post("/v1/grad", content=bomb), "RESOURCE_EXHAUSTED", "decoding", "--memory-limit")
     in_a_frame = frame(0, do("tensor", value=[[]] * MIB))
     problem(http.post("/v1/contexts/default/stream", content=in_a_frame), "RESOURCE_EXHAUSTED", "decoding")
