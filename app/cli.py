@@ -169,8 +169,9 @@ def serve(settings: Settings) -> None:
     # A kernel thread that runs Python must hand the GIL back to the event loop promptly.
     sys.setswitchinterval(0.001)
     # Tapes are many small objects without cycles; the collector would scan them over and over.
+    # So it looks only at young objects by itself, which is quick, and `reclaiming` picks moments for the rest.
     gc.freeze()
-    gc.set_threshold(100_000, 50, 100)
+    gc.set_threshold(15_000, 0, 1 << 30)
     with logging_to_stderr():
         server.run()
 

@@ -9,7 +9,7 @@ from tapewire.wire import commands
 
 _REMEMBERED = 32
 # For all the batches of a context together. Parsed and traced, they take some thirty times as much.
-_MAX_TEXT_BYTES = 4 << 20
+MAX_TEXT_BYTES = 4 << 20
 _SHORTEST_STRETCH = 8
 _FUNCTION_ATTRS = ("function", "then", "else", "cond", "body")
 
@@ -89,10 +89,10 @@ class Scripts:
         self._scripts: Recent[bytes, Script] = Recent(_REMEMBERED)
 
     def known(self, text: bytes) -> Script | None:
-        return self._scripts.entries.get(text) if len(text) <= _MAX_TEXT_BYTES else None
+        return self._scripts.entries.get(text) if len(text) <= MAX_TEXT_BYTES else None
 
     def sight(self, text: bytes, batch: Sequence[commands.Runnable]) -> Script | None:
-        if len(text) > _MAX_TEXT_BYTES:
+        if len(text) > MAX_TEXT_BYTES:
             return None
         if text in self._scripts.entries or hash(text) in self._seen.entries:
             return self._scripts.get(text, lambda: self._make_room(text, batch))
@@ -100,6 +100,6 @@ class Scripts:
         return None
 
     def _make_room(self, text: bytes, batch: Sequence[commands.Runnable]) -> Script:
-        while len(text) + sum(map(len, self._scripts.entries)) > _MAX_TEXT_BYTES:
+        while len(text) + sum(map(len, self._scripts.entries)) > MAX_TEXT_BYTES:
             self._scripts.entries.popitem(last=False)
         return Script(batch)

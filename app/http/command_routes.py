@@ -1,5 +1,6 @@
 """The routes that are commands: each builds the one that a batch would hold, and sends it to the actor."""
 
+import asyncio
 import inspect
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -9,11 +10,11 @@ from tapewire.app.actor import Actor
 from tapewire.app.execution import Request
 from tapewire.app.http.exchange import Exchange
 from tapewire.app.http.routing import CONTEXT, route
+from tapewire.app.scripts import MAX_TEXT_BYTES
 from tapewire.wire import commands, replies
 from tapewire.wire.dtypes import Array
 
-# A longer batch is not looked for among those seen before.
-_RECOGNISED_BYTES = 16 << 20
+_FREED_PER_TURN = 2048
 
 
 def actor_of(exchange: Exchange) -> Actor:
@@ -116,7 +117,7 @@ async def batch(exchange: Exchange) -> None:
     """Runs commands in order. The first refusal stops them, and those before it stand."""
     body, parts = await exchange.command(commands.Batch)
     data = await exchange.file()
-    text = bytes(data) if len(data) <= _RECOGNISED_BYTES and not parts else None
+    text = bytes(data) if len(data) <= MAX_TEXT_BYTES and not parts else None
     request = Request(body.commands, exchange.query.get("scope"), exchange.timeout_s, parts, text=text)
     execution = await actor_of(exchange).ask(request, exchange.disconnect)
     try:
@@ -128,3 +129,8 @@ async def batch(exchange: Exchange) -> None:
             await exchange.refuse(execution.error.with_fields(**fields))
     finally:
         execution.close()
+    # A script may have kept the commands of a batch that it recognises.
+    for spent in (execution.results, [] if text else body.commands):
+        while len(spent) > _FREED_PER_TURN:  # freeing a long batch at once would hold every other caller up
+            del spent[-_FREED_PER_TURN:]
+            await asyncio.sleep(0)

@@ -13,25 +13,25 @@ import time
 from tapewire.app.http.traffic import Traffic
 
 _EVERY_S = 10.0
-# A collection stops everything, so going over live objects gets only this share of the time.
+# A collection stops everything, so it waits until its pause is at most this share of the time since the last.
 _SHARE = 0.005
+_LATEST_S = 120.0
+_S_PER_BLOCK = 2e-7
 _POLL_S = 0.25
 
 
 async def keep_reclaiming(traffic: Traffic, every_s: float = _EVERY_S) -> None:
     # glibc keeps freed memory that lies below any still in use.
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-    rest_s, at_start = every_s, sys.getallocatedblocks()
+    at_start = sys.getallocatedblocks()
     while True:
-        await asyncio.sleep(rest_s)
-        overdue = time.monotonic() + every_s
-        while traffic.in_flight and time.monotonic() < overdue:
+        began = time.monotonic()
+        await asyncio.sleep(every_s)
+        while (waited := time.monotonic() - began) < _LATEST_S:
+            pause = (sys.getallocatedblocks() - at_start) * _S_PER_BLOCK
+            if pause <= waited * _SHARE and (not traffic.in_flight or waited > 2 * every_s):
+                break
             await asyncio.sleep(_POLL_S)
-        blocks, began = sys.getallocatedblocks() - at_start, time.thread_time()
         gc.collect()
-        seconds = time.thread_time() - began
-        # Time spent on garbage is not saved by resting longer, which would only make for more of it next time.
-        surviving = min((sys.getallocatedblocks() - at_start) / max(blocks, 1), 1)
-        rest_s = max(every_s, seconds * surviving / _SHARE)
         if trim is not None:
             await asyncio.to_thread(trim, ctypes.c_size_t(0))
