@@ -61,14 +61,13 @@ class Execution:
         self.error: TapewireError | None = None
         self.error_index = 0
         self.accepted = 0
-        self.started = self.finished = self.closed = False
+        self.finished = self.closed = False
         self._places: dict[int, int] = {}
 
     def steps(self) -> Steps[None]:
         request, context = self.request, self.context
         if self.closed:
             return
-        self.started = True
         try:
             context.settings.require("max_batch_commands", len(request.commands), "commands in a batch")
             self.scope = context.scope(request.scope)

@@ -1,6 +1,6 @@
 """How a site's kernel, or a routine of many kernels, is run on arrays."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -104,6 +104,24 @@ def finish(work: Work[T]) -> T:
     except StopIteration as done:
         result: T = done.value
         return result
+
+
+def unless(work: Work[T], stop: Callable[[], bool]) -> Work[T | None]:
+    """The work, given up for None if `stop` holds at one of its pauses."""
+    try:
+        parts = next(work)
+        while parts is not None or not stop():
+            try:
+                yield parts
+            except Exception as error:
+                parts = work.throw(error)
+            else:
+                parts = next(work)
+    except StopIteration as done:
+        result: T = done.value
+        return result
+    work.close()
+    return None
 
 
 def failure(site: Site, error: Exception) -> TapewireError:

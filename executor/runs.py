@@ -11,7 +11,7 @@ import numpy as np
 
 from tapewire.executor.buffers import Buffer
 from tapewire.executor.handles import Handle
-from tapewire.executor.kernels import Budget, Routine, Work, compute, failure
+from tapewire.executor.kernels import Budget, Routine, Work, compute, failure, unless
 from tapewire.executor.ops.record import Site
 from tapewire.executor.timeline import Timeline
 from tapewire.wire.dtypes import Array
@@ -104,21 +104,10 @@ def _compute(node: Node, budget: Budget) -> Work[list[Array]]:
     arrays = [handle.array for handle in node.inputs]
     if node.routine is None:
         return (yield from compute(node.site, arrays, node.outs, budget.threads))
-    work = node.routine.run(arrays, node.outs, node.arena, budget)
-    try:
-        parts = next(work)
-        while True:
-            if parts is None and node.cancelled:
-                raise CancelledError("the loop was cancelled between two iterations.")
-            try:
-                yield parts
-            except Exception as error:
-                parts = work.throw(error)
-            else:
-                parts = next(work)
-    except StopIteration as done:
-        results: list[Array] = done.value
-        return results
+    results = yield from unless(node.routine.run(arrays, node.outs, node.arena, budget), lambda: node.cancelled)
+    if results is None:
+        raise CancelledError("the loop was cancelled between two iterations.")
+    return results
 
 
 def _fail(node: Node, error: TapewireError) -> None:

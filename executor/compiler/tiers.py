@@ -15,7 +15,7 @@ from tapewire.executor.buffers import aligned_bytes
 from tapewire.executor.compiler import policy
 from tapewire.executor.compiler.native import pacing
 from tapewire.executor.compiler.plan import Plan
-from tapewire.executor.kernels import Budget, Outs, Routine, Work
+from tapewire.executor.kernels import Budget, Outs, Routine, Work, unless
 from tapewire.wire.dtypes import Array
 
 if TYPE_CHECKING:
@@ -62,24 +62,18 @@ class Tiers:
 
     def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
         """A long loop earns its code as it runs, and then starts over: until it ends, the inputs are untouched."""
-        work, start = self.plain.run(inputs, outs, arena, budget), time.perf_counter()
-        try:
-            parts = next(work)
-            while True:
-                if parts is None:
-                    self._count(time.perf_counter() - start)
-                    start = time.perf_counter()
-                    if self._native and _can_take_over(self._native, inputs, outs, budget):
-                        work.close()
-                        return (yield from self._native.run(inputs, outs, aligned_bytes(self._native.scratch), budget))
-                try:
-                    yield parts
-                except Exception as error:
-                    parts = work.throw(error)
-                else:
-                    parts = next(work)
-        except StopIteration as done:
-            results: list[Array] = done.value
+        start = time.perf_counter()
+
+        def native_can_take_over() -> bool:
+            nonlocal start
+            self._count(time.perf_counter() - start)
+            start = time.perf_counter()
+            return self._native is not None and _can_take_over(self._native, inputs, outs, budget)
+
+        results = yield from unless(self.plain.run(inputs, outs, arena, budget), native_can_take_over)
+        if results is None:
+            assert self._native is not None
+            return (yield from self._native.run(inputs, outs, aligned_bytes(self._native.scratch), budget))
         self._count(time.perf_counter() - start + _PER_CALL_S)
         return results
 
