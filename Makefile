@@ -9,7 +9,7 @@ serve: .venv/.serve
 	$(BIN)/tapewire serve $(FLAGS)
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # mypy and import-linter cannot follow the package mapping in pyproject.toml, so they read it through links.
 lint: .venv/.dev build/typing
