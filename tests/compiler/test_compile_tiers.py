@@ -131,7 +131,9 @@ def test_a_long_loop_moves_to_native_code_within_its_first_call():
 
 
 def test_llvm_is_not_loaded_at_start():
-    code = "import sys, tapewire.app.cli, tapewire.executor.compiler.routines; sys.exit('llvmlite' in sys.modules)"
+    code = (
+        "import sys, tapewire.app.cli.serve, tapewire.executor.compiler.routines; sys.exit('llvmlite' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

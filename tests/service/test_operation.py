@@ -26,7 +26,7 @@ from service_support import (
 from support import Caller, answer, do, op, problem, serving
 from websockets.sync.client import connect as open_socket
 
-from tapewire.app.cli import read_settings
+from tapewire.app.cli.flags import read_settings
 from tapewire.app.http.reclaiming import keep_reclaiming
 from tapewire.app.settings import Settings, flag_of
 from tapewire.wire import frames
@@ -34,10 +34,10 @@ from tapewire.wire import frames
 
 def test_flags_win_over_variables():
     variables = {"TAPEWIRE_PORT": "1", "TAPEWIRE_API_KEY": "a, b", "TAPEWIRE_LOG_REQUESTS": "true", "TAPEWIRE_HOST": ""}
-    assert read_settings(["serve"], variables) == Settings(port=1, api_key=("a", "b"), log_requests=True)
+    assert read_settings([], variables) == Settings(port=1, api_key=("a", "b"), log_requests=True)
     flags = ["--port", "2", "--api-key", "c", "--api-key=d", "--compile", "never", "--scope-ttl-s", ".5"]
     wanted = Settings(port=2, api_key=("c", "d"), compile="never", scope_ttl_s=0.5, log_requests=True)
-    assert read_settings(["serve", *flags], variables) == wanted
+    assert read_settings(flags, variables) == wanted
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_flags_win_over_variables():
 )
 def test_a_bad_setting_is_named(flags, variables, words, capsys):
     with pytest.raises(SystemExit, match="2"):
-        read_settings(["serve", *flags.split()], variables)
+        read_settings(flags.split(), variables)
     message = capsys.readouterr().err
     assert words in message
     assert "secret" not in message
@@ -69,7 +69,7 @@ def test_a_bad_setting_is_named(flags, variables, words, capsys):
 
 def test_help_lists_every_flag(capsys):
     with pytest.raises(SystemExit, match="0"):
-        read_settings(["serve", "--help"], {})
+        read_settings(["--help"], {})
     text = capsys.readouterr().out
     assert all(flag_of(setting.name) in text for setting in dataclasses.fields(Settings))
 

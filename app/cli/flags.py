@@ -1,27 +1,18 @@
-"""The `tapewire` command."""
+"""Reads the settings of `tapewire serve` from its flags and variables."""
 
 import argparse
 import dataclasses
-import gc
-import logging
 import math
-import os
 import re
-import secrets
 import ssl
 import sys
 import typing
 from collections.abc import Mapping, Sequence
-from importlib.metadata import version
 from typing import Any
 
-from tapewire.app.http.access import needs_key
-from tapewire.app.http.logs import logging_to_stderr
 from tapewire.app.settings import Settings, flag_of
 from tapewire.app.storage.disks import disk_at
-from tapewire.executor.compiler.policy import set_mode
 from tapewire.wire.errors import suggestion
-from tapewire.wire.limits import LIMITS
 
 Setting = dataclasses.Field[Any]
 
@@ -70,12 +61,9 @@ def _read(setting: Setting, text: str) -> Any:
     return value
 
 
-def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
-    parser = argparse.ArgumentParser(prog="tapewire", description="Tensors and exact gradients over HTTP.")
-    parser.add_argument("--version", action="version", version=f"tapewire {version('tapewire')}")
-    serve = parser.add_subparsers(dest="command", required=True).add_parser(
-        "serve",
-        help="start the service",
+def _parser() -> argparse.ArgumentParser:
+    serve = argparse.ArgumentParser(
+        prog="tapewire serve",
         usage="tapewire serve [flags]",
         description="Starts the service. With no flags it needs no key, and only this machine can reach it.",
         epilog=_EPILOG,
@@ -94,13 +82,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
             text += f" (default: {setting.default})"
         shown_as = "|".join(_choices(setting)) or setting.metadata["shown_as"]
         group.add_argument(flag_of(setting.name), action="append", metavar=shown_as, help=text)
-    return parser, serve
+    return serve
 
 
-def read_settings(argv: Sequence[str] | None, variables: Mapping[str, str]) -> Settings:
+def read_settings(argv: Sequence[str], variables: Mapping[str, str]) -> Settings:
     """Exits with a message that names the flag or variable, if one is wrong."""
-    parser, serve = _parsers()
-    arguments, unknown = parser.parse_known_args(argv)
+    serve = _parser()
+    arguments, unknown = serve.parse_known_args(argv)
     if unknown:  # what follows a misspelt flag may be a key, so only the flag is quoted
         flag = unknown[0].partition("=")[0]
         known = [flag_of(setting.name) for setting in dataclasses.fields(Settings)]
@@ -143,40 +131,3 @@ def _fault_in(settings: Settings) -> str | None:
         except OSError as error:
             return f"--tls-cert and --tls-key must be a PEM certificate and its unencrypted key: {error}."
     return None
-
-
-def serve(settings: Settings) -> None:
-    from tapewire.app.http.application import create_app
-    from tapewire.app.http.server import Server
-
-    LIMITS.rank, LIMITS.nesting = settings.max_rank, settings.max_nesting
-    # The formula parser takes up to a dozen frames for each level of nesting.
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 12 * settings.max_nesting))
-    set_mode(settings.compile)
-    if needs_key(settings):
-        settings = dataclasses.replace(settings, api_key=(secrets.token_hex(24),))
-        print(
-            f"{settings.host} can be reached from other machines, so requests need this header:\n\n"
-            f"    Authorization: Bearer {settings.api_key[0]}\n\n"
-            "The key is new at each start, and stored state belongs to its key. Set your own with --api-key.",
-            flush=True,
-        )
-
-    def announce(url: str) -> None:
-        logging.getLogger("tapewire").info(f"serving on {url}", extra={"fields": {"keys": len(settings.api_key)}})
-
-    server = Server(create_app(settings), announce)
-    # A kernel thread that runs Python must hand the GIL back to the event loop promptly.
-    sys.setswitchinterval(0.001)
-    # Tapes are many small objects without cycles; the collector would scan them over and over.
-    # So it looks only at young objects by itself, which is quick, and `reclaiming` picks moments for the rest.
-    gc.freeze()
-    gc.set_threshold(15_000, 0, 1 << 30)
-    with logging_to_stderr():
-        server.run()
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    # Read as BLAS loads, which for SciPy's copy is long after the start.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    serve(read_settings(argv, os.environ))
