@@ -12,6 +12,7 @@ import httpx
 import msgspec
 import numpy as np
 
+from tapewire.client.spare import SPARE
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire import npy
 from tapewire.wire.dtypes import Array
@@ -82,7 +83,7 @@ class Http:
 
     async def download(self, path: str, spec: Spec, params: dict[str, Any]) -> Array:
         """A tensor, written straight into its array as it arrives."""
-        array = np.empty(spec.shape, spec.dtype.newbyteorder("<"))
+        array = SPARE.empty(spec.shape, spec.dtype.newbyteorder("<"))
         target, header = array.reshape(-1).view(np.uint8).data, len(npy.npy_header(array))
 
         async def attempt() -> Array:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tapewire.client.spare import SPARE
 from tapewire.wire.dtypes import DTYPES, INT64, Array, checked_shape, dtype_named
 from tapewire.wire.errors import InvalidArgumentError
 from tapewire.wire.literals import convert, read_value
@@ -26,7 +27,11 @@ def as_array(value: Any, dtype: Any, copy: bool = True) -> Array:
     checked_shape(array.shape)
     fallback = INT64 if array.dtype.kind == "u" else DTYPES["float64"]
     result = convert(array, wanted or DTYPES.get(array.dtype.name, fallback))
-    return np.array(result, order="C", copy=(copy and result is array) or None)
+    if not (copy and result is array):
+        return np.asarray(result, order="C")
+    snapshot = SPARE.empty(array.shape, array.dtype)
+    snapshot[...] = array
+    return snapshot
 
 
 def plain(value: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import ResourceExhaustedError
+from tapewire.wire.leases import is_lent, lend
 
 _ALIGNMENT = 64
 _MAX_IDLE_BYTES = 1 << 30
@@ -36,8 +37,17 @@ class Pool:
         self.live = 0
         self.idle_bytes = 0
         self._idle: dict[int, deque[tuple[float, Array]]] = {}
+        # Lent blocks that have come back, from any thread.
+        self._returned: deque[Array] = deque()
+
+    def lend(self, nbytes: int) -> tuple[Array, bool]:
+        """Bytes for a body, which its tensors may take over; and whether they are in memory already."""
+        size = size_class(nbytes)
+        idle = self.take(size)
+        return lend(aligned_bytes(size) if idle is None else idle, nbytes, self._returned.append), idle is not None
 
     def take(self, size: int) -> Array | None:
+        self._take_back()
         blocks = self._idle.get(size)
         if blocks:
             self.idle_bytes -= size
@@ -47,13 +57,18 @@ class Pool:
         return None
 
     def give(self, block: Array) -> None:
-        if block.size == size_class(block.size) and block.flags.writeable:
+        if block.size == size_class(block.size) and block.flags.writeable and not is_lent(block):
             self._idle.setdefault(block.size, deque()).append((time.monotonic(), block))
             self.idle_bytes += block.size
             self._evict(min(_MAX_IDLE_BYTES, self.limit - self.live), older_than=np.inf)
 
     def trim(self, idle_s: float) -> None:
+        self._take_back()
         self._evict(0, older_than=time.monotonic() - idle_s)
+
+    def _take_back(self) -> None:
+        while self._returned:
+            self.give(self._returned.pop())
 
     def _evict(self, keep_bytes: int, older_than: float) -> None:
         while self.idle_bytes > max(keep_bytes, 0):

@@ -23,6 +23,7 @@ from tapewire.wire.errors import (
     shown,
     suggestion,
 )
+from tapewire.wire.leases import LEASED_BYTES
 from tapewire.wire.parsing import parse
 
 T = TypeVar("T")
@@ -183,13 +184,17 @@ class Exchange:
         return self._data
 
     async def _collect(self, size: int, chunk: bytes, more: bool) -> memoryview:
-        # Pages are only taken as bytes arrive in them. A body of unknown size grows instead.
-        block = np.empty(size, np.uint8).data if size else bytearray()
         claim, filled = self._claim(), 0
+        # Fresh pages are only taken, and counted, as bytes arrive in them. A body of unknown size grows instead.
+        if size >= LEASED_BYTES:
+            array, is_resident = self.service.pool.lend(size)
+        else:
+            array, is_resident = np.empty(size, np.uint8), False
+        block = array.data if size else bytearray()
         while True:
             end = filled + len(chunk)
             self._check_size(end)
-            claim.grow_to(end)
+            claim.grow_to(size if is_resident else end)
             block[filled:end] = chunk
             if not more:
                 claim.arrived()
