@@ -56,7 +56,7 @@ class Settings:
     max_header_bytes: int = _setting(65_536, "the largest URL and headers of a request")
     max_connections: int = _setting(8192, "open connections; more get 429")
     max_requests: int = _setting(4096, "requests that one key may have in flight; more get 429")
-    max_idempotency_bytes: int = _setting(64 << 20, "answers that one key may have kept for Idempotency-Key")
+    max_idempotency_bytes: int = _setting(64 << 20, "answers kept for retries: per key, and per context's streams")
     max_mailbox: int = _setting(1024, "requests that may wait for one context; more get 429")
     max_queued_ops: int = _setting(100_000, "ops queued in one context before further requests wait")
     max_contexts: int = _setting(1024, "contexts that one key may have")

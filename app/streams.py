@@ -1,6 +1,7 @@
 """Streams of frames: each runs once and in order, whichever connection brings it and however often."""
 
 import asyncio
+from collections import OrderedDict
 from typing import Any
 
 from tapewire.app.actor import Actor, within
@@ -20,6 +21,8 @@ from tapewire.wire.parsing import parse
 _MAX_STREAMS = 4096
 _MAX_UNACKNOWLEDGED = 65_536
 _GAP_S = 30.0
+# What keeping an answer costs beside its bytes.
+_ENTRY_BYTES = 256
 
 
 class _Stream:
@@ -35,9 +38,31 @@ class _Stream:
             self.turns[self.next_seq].set()
 
 
+class _Kept:
+    """Answers that a sender may ask for again. Past the limit the oldest go, but never the newest."""
+
+    def __init__(self, limit: int) -> None:
+        self._room = limit
+        self._sizes: OrderedDict[tuple[_Stream, int], int] = OrderedDict()
+
+    def add(self, stream: _Stream, seq: int, answer: bytes) -> bytes:
+        if seq >= stream.acknowledged:
+            stream.answers[seq] = answer
+            size = self._sizes[stream, seq] = _ENTRY_BYTES + len(answer)
+            self._room -= size
+            while self._room < 0 and len(self._sizes) > 1:
+                self.forget(*next(iter(self._sizes)))
+        return answer
+
+    def forget(self, stream: _Stream, seq: int) -> None:
+        stream.answers.pop(seq, None)
+        self._room += self._sizes.pop((stream, seq), 0)
+
+
 class Streams:
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
+        self._kept = _Kept(actor.context.settings.max_idempotency_bytes)
         self._streams: Recent[str, _Stream] = Recent(_MAX_STREAMS)
 
     def receive(self, frame: frames.Bytes, scope: str | None) -> bytes | asyncio.Task[bytes]:
@@ -49,10 +74,12 @@ class Streams:
         seq, stream = envelope.seq, self._streams.get(envelope.stream, _Stream)
         if seq in stream.answers:
             return stream.answers[seq]
-        if not stream.acknowledged <= seq or envelope.ack > stream.next_seq:
+        if seq < stream.next_seq:
+            return _problem(seq, FailedPreconditionError(f"frame {seq} has run, but its answer is no longer kept."))
+        if envelope.ack > stream.next_seq:
             return _problem(seq, FailedPreconditionError(f"frame {seq} belongs to a stream that is no longer known."))
         while stream.acknowledged < envelope.ack:
-            stream.answers.pop(stream.acknowledged, None)
+            self._kept.forget(stream, stream.acknowledged)
             stream.acknowledged += 1
         if len(stream.answers) >= _MAX_UNACKNOWLEDGED and seq != stream.next_seq:
             return _problem(seq, ResourceExhaustedError(f"over {_MAX_UNACKNOWLEDGED} frames are waiting.", status=429))
@@ -67,9 +94,8 @@ class Streams:
             stream.advance()
             if accepted is None and execution.pending() is None:
                 execution.conclude()
-                stream.answers[seq] = _answer(seq, execution)
-            else:
-                stream.answers[seq] = asyncio.create_task(self._settle(seq, execution, accepted))
+                return self._kept.add(stream, seq, _answer(seq, execution))
+            stream.answers[seq] = asyncio.create_task(self._settle(stream, seq, execution, accepted))
         else:
             stream.answers[seq] = asyncio.create_task(self._in_turn(stream, seq, execution))
         return stream.answers[seq]
@@ -96,17 +122,19 @@ class Streams:
         finally:
             stream.turns.pop(seq, None)
         stream.advance()
-        return await self._settle(seq, execution, accepted)
+        return await self._settle(stream, seq, execution, accepted)
 
-    async def _settle(self, seq: int, execution: Execution, accepted: asyncio.Future[None] | None) -> bytes:
+    async def _settle(
+        self, stream: _Stream, seq: int, execution: Execution, accepted: asyncio.Future[None] | None
+    ) -> bytes:
         try:
             if accepted is not None:  # the timeout is for results only: a frame that has its turn always runs
                 await accepted
             await within(self._actor.settle(execution, None), execution.request.timeout_s, None)
         except TapewireError as error:
             execution.close()
-            return _problem(seq, error)
-        return _answer(seq, execution)
+            return self._kept.add(stream, seq, _problem(seq, error))
+        return self._kept.add(stream, seq, _answer(seq, execution))
 
 
 def _problem(seq: int, error: TapewireError) -> bytes:

@@ -37,7 +37,7 @@ def find_path(entries: Sequence[Entry], targets: Iterable[int], sources: Iterabl
     path: Path = []
     needs_care = False
     for count, entry in enumerate(entries, 1):
-        if count % (32 * _ENTRIES_PER_TURN) == 0:
+        if count % (4 * _ENTRIES_PER_TURN) == 0:
             yield
         _, flows, inputs, outputs, saved = entry
         needs, bit = 0, 1
