@@ -78,7 +78,7 @@ class Context:
         self.settings = settings
         self.ledger = Ledger(pool, options.memory_limit_bytes or pool.limit)
         self.engine = Engine(self.ledger, runner, options.on_error == "abort", forwarding)
-        self.library = Library()
+        self.library = Library(self.ledger)
         self.formulas: Recent[tuple[str, ...], Definition] = Recent(_REMEMBERED_FORMULAS, Definition.forget)
         self.scripts = Scripts()
         self.random = RandomStream()

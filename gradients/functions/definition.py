@@ -61,6 +61,11 @@ class Definition(Traceable):
     def custom_gradient(self, returns: int) -> Any:
         return self.gradient and functools.partial(custom_gradient_graph, self, self.gradient, returns)
 
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """About what its text takes as Python objects."""
+        return 4 * len(msgspec.json.encode(self.source))
+
     def calls(self, name: str) -> bool:
         return name in self._reached
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from tapewire.executor.buffers import Ledger
 from tapewire.executor.compiler.routines import fused_ops
 from tapewire.executor.compiler.simplify import simplified
 from tapewire.gradients.functions.definition import Definition
@@ -18,8 +19,9 @@ _REMEMBERED_REFUSALS = 256
 class Library:
     """A function holds its captures while it has a name. Its callers hold them too, as their own."""
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger) -> None:
         self.by_name: dict[str, Definition] = {}
+        self._ledger = ledger
         self._refused: dict[str, TapewireError] = {}
 
     def define(self, source: commands.Function, find: Callable[[str], Capture]) -> Definition:
@@ -29,6 +31,8 @@ class Library:
         except TapewireError as error:
             prefix = f"function {source.name!r}"
             raise (error if error.detail.startswith(prefix) else error.within(prefix)) from None
+        replaced = self.by_name.get(source.name)
+        self._ledger.require(f"the function {source.name!r}", definition.nbytes, replaced.nbytes if replaced else 0)
         self.add(definition)
         return definition
 
@@ -39,6 +43,7 @@ class Library:
             self.drop(definition.name)
         self.by_name[definition.name] = definition
         self._refused.pop(definition.name, None)
+        self._ledger.promise(definition.nbytes)
 
     def refuse(self, name: str, error: TapewireError) -> None:
         """For a definition whose sender has not waited: its calls must fail for the same reason."""
@@ -60,7 +65,7 @@ class Library:
             return
         for capture in _held(self.find(name)):
             capture.drop()
-        del self.by_name[name]
+        self._ledger.promise(-self.by_name.pop(name).nbytes)
 
     def clear(self) -> None:
         for name in list(self.by_name):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy.optimize import rosen, rosen_der, rosen_hess
-from support import answer, do, op, problem
+from support import Caller, answer, do, op, problem
 
 ROSENBROCK = "sum(100*(x[1:] - x[:-1]^2)^2 + (1 - x[:-1])^2)"
 
@@ -216,3 +216,13 @@ def test_a_long_input_means_what_a_short_one_does(http):
     assert answer(http.post("/v1/grad", json=request))["gradients"]["x"] == (2 * np.maximum(x, 0).astype("f")).tolist()
     request["inputs"]["x"][1][50_000] = None
     problem(http.post("/v1/grad", json=request), "INVALID_ARGUMENT", "'x'", "[1][50000]")
+
+
+def test_functions_count_against_the_memory_limit(http):
+    caller = Caller(http, memory_limit_bytes=100_000)
+    long = {"params": ["x"], "body": [op("Neg", ["x"], "x")] * 300, "returns": ["x"]}
+    answer(define(caller, "f", **long))
+    answer(define(caller, "f", **long))
+    problem(define(caller, "g", **long), "RESOURCE_EXHAUSTED", "'g'", "memory_limit_bytes")
+    answer(http.delete(f"{caller.path}/functions/f"))
+    answer(define(caller, "g", **long))
