@@ -12,20 +12,16 @@ from tapewire.wire.errors import InvalidArgumentError, TapewireError, shown
 ID_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}"
 is_id = re.compile(ID_PATTERN).fullmatch
 
-Operand = Annotated[
-    Any,
-    Meta(
-        description="A tensor's id, or a literal: a number, a boolean, nested lists, or a Literal object.",
-        extra_json_schema={"type": ["string", "number", "boolean", "array", "object"]},
-    ),
-]
-Values = Annotated[
-    Any,
-    Meta(
-        description='A number, a boolean or nested lists. Non-finite: "NaN", "Infinity", "-Infinity".',
-        extra_json_schema={"type": ["number", "boolean", "string", "array"]},
-    ),
-]
+
+def described_as(name: str) -> Meta:
+    """Gives a field that msgspec does not check the OpenAPI schema of that name."""
+    return Meta(extra_json_schema={"$ref": f"#/components/schemas/{name}"})
+
+
+# A tensor's id, or a literal.
+Operand = Annotated[Any, described_as("Operand")]
+# A number, a boolean or nested lists.
+Values = Annotated[Any, described_as("Values")]
 Unconnected = typing.Literal["none", "zero"]
 
 

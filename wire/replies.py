@@ -2,18 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType, field
+from msgspec import UNSET, Struct, UnsetType, field
 
-from tapewire.wire.commands import Param, Values
+from tapewire.wire.commands import Param, Values, described_as
 from tapewire.wire.dtypes import Array, DTypeName, Shape
 
-Numbers = Annotated[
-    Any,
-    Meta(
-        description="Nested lists, a bare number at rank 0, or with `?encoding=base64` a Literal object.",
-        extra_json_schema={"type": ["number", "boolean", "string", "array", "object"]},
-    ),
-]
+Numbers = Annotated[Any, described_as("Numbers")]
+Result = Annotated[Any, described_as("Result")]
 
 
 class Reply(Struct, omit_defaults=True):
@@ -150,7 +145,7 @@ class Checked(Reply):
 
 
 class Results(Reply):
-    results: list[Annotated[Any, Meta(description="What the command's own route would answer.")]]
+    results: list[Result]
 
 
 class Stats(Reply):
@@ -281,7 +276,7 @@ class Problem(Reply):
     status: int
     title: str
     detail: str
-    code: str
+    code: Annotated[str, described_as("Code")]
     index: int | None = None
     accepted: int | None = None
-    results: list[Any] | None = None
+    results: list[Result] | None = None

@@ -7,13 +7,12 @@ import re
 from importlib.metadata import version
 from typing import Any
 
-import msgspec
-
 from tapewire.app.http.access import OPEN_PATHS
 from tapewire.app.http.application import ROUTES
 from tapewire.app.http.exchange import JSON, PROBLEM
 from tapewire.app.http.idempotency import MAX_KEY_LENGTH
 from tapewire.app.http.routing import Route
+from tapewire.app.http.schemas import schemas_of
 from tapewire.wire import commands, replies
 
 _FILE = {"schema": {"type": "string", "format": "binary"}}
@@ -30,13 +29,8 @@ _RETRY_AFTER = {"description": "With 429 and 503, the seconds to wait.", "schema
 
 @functools.cache
 def document() -> dict[str, Any]:
-    kinds = [
-        replies.Problem,
-        commands.Literal,
-        *(k for r in ROUTES for k in (r.body, r.reply) if k is not None),
-    ]
-    references, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
-    schemas = dict(zip(kinds, references, strict=True))
+    kinds = [kind for route in ROUTES for kind in (route.body, route.reply) if kind is not None]
+    schemas, components = schemas_of([replies.Problem, *kinds])
     paths: dict[str, dict[str, Any]] = {}
     for route in ROUTES:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas, components)
