@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tapewire.wire.commands import Literal
+from tapewire.wire.commands import Literal, is_id
 from tapewire.wire.dtypes import BOOL, DTYPES, FLOAT64, Array, DType, Shape, checked_shape
 from tapewire.wire.errors import InvalidArgumentError, shown
 from tapewire.wire.limits import LIMITS
@@ -79,6 +79,8 @@ def read_value(value: Any, dtype: DType | None = None) -> Array:
     kinds = set(map(type, flat))
     if kinds == {bool}:
         return np.array(flat, dtype or BOOL).reshape(shape)
+    if kinds == {bool, type(None)}:  # as R writes NA among logicals
+        _refuse(None, flat.index(None), shape, "is a missing value among booleans")
     if not kinds <= {int, float}:
         flat = [_number(item, position, shape) for position, item in enumerate(flat)]
         kinds = set(map(type, flat))
@@ -184,6 +186,8 @@ def _why_no_number(item: Any, shape: Shape) -> str:
         return "is text; send the number without quotes"
     if isinstance(item, str) and not shape and len(item) % 4 == 0 and re.fullmatch(r"[A-Za-z0-9+/]+=*", item):
         return "is not a number; if it is base64, as Go writes []uint8, send it as 'base64' with a 'dtype'"
+    if isinstance(item, str) and shape == (1,) and is_id(item):
+        return "is not a number; if it is an id, send it outside a list, as unbox() does in R"
     return 'is not a number (non-finite ones are "NaN", "Infinity" and "-Infinity")'
 
 

@@ -63,7 +63,7 @@ def from_document(document: Any, kind: type[T], path_fields: Mapping[str, str] |
 
 def as_literal(operand: Any) -> Literal:
     """What stands in an input position, when it is not an id."""
-    if type(operand) is dict:
+    if type(operand) is dict and "0" not in operand:  # with "0" it is a JavaScript typed array
         return _convert(operand, Literal)  # type: ignore[no-any-return]
     return Literal(value=operand)
 
@@ -158,12 +158,12 @@ def _coerce(value: Any, info: inspect.Type, path: str) -> Any:
                 return None
             return _coerce(value, _member(value, info, path), path)
         case inspect.StructType():
-            return _coerce_fields({} if value in (None, []) else value, info, path)
+            return _coerce_fields(_as_object(value, path), info, path)
         case inspect.ListType():
             items = value if isinstance(value, list) else [] if value in (None, {}) else [value]
             return [_coerce(item, info.item_type, f"{path}[{i}]") for i, item in enumerate(items)]
         case inspect.DictType():
-            return {} if value in (None, []) else value
+            return _as_object(value, path)
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(info, inspect.IntType) and isinstance(value, float) and value.is_integer():
@@ -188,10 +188,17 @@ def _member(value: Any, union: inspect.UnionType, path: str) -> inspect.Type:
     return by_tag[tag]
 
 
-def _coerce_fields(value: Any, struct: inspect.StructType, path: str) -> Any:
-    if not isinstance(value, dict):
-        place = f"'{path}'" if path else "the body"
-        raise InvalidArgumentError(f"{place} must be a JSON object, but it is {shown(value)}.")
+def _as_object(value: Any, path: str) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if value in (None, []):
+        return {}
+    place = f"'{path}'" if path else "the body"
+    remedy = "; R writes one from a named list(), but not from a vector or a data frame" * isinstance(value, list)
+    raise InvalidArgumentError(f"{place} must be a JSON object, but it is {shown(value)}{remedy}.")
+
+
+def _coerce_fields(value: dict[str, Any], struct: inspect.StructType, path: str) -> Any:
     fields = {field.encode_name: field for field in struct.fields}
     result = {}
     for name, item in value.items():

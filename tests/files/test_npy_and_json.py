@@ -57,6 +57,7 @@ def test_json_as_other_languages_write_it(caller, text, expected):
     [
         ('"value": [[1, 2], [3, null]]', ["value[1][1]", '"NaN"']),
         ('"value": [1, "NA"]', ["value[1]", "missing"]),
+        ('"value": [true, null]', ["value[1]", "missing"]),
         ('"value": ["1.5"]', ["without quotes"]),
         ('"value": "AQID"', ["base64"]),
         ('"value": {"0": 1, "2": 2}', ["object"]),
@@ -66,3 +67,17 @@ def test_json_as_other_languages_write_it(caller, text, expected):
 )
 def test_json_refusals_name_the_cause(caller, text, words):
     problem(post(caller, text), "INVALID_ARGUMENT", *words)
+
+
+def test_a_typed_array_is_read_wherever_a_literal_stands(caller):
+    typed = {"0": 1.5, "1": 2}
+    formula = {"expr": "sum(x*x)", "inputs": {"x": typed}, "wrt": "x", "direction": {"x": typed}}
+    assert answer(caller.http.post("/v1/grad", json=formula))["hvp"] == {"x": [3, 4]}
+    assert answer(caller.post("/ops", op="Neg", inputs=[typed], fetch=True))["outputs"][0]["value"] == [-1.5, -2]
+    problem(caller.post("/ops", op="Neg", inputs=[typed | {"dtype": "float32"}]), "INVALID_ARGUMENT", "object")
+
+
+def test_what_r_boxes_or_strips_of_its_names_is_refused_with_the_remedy(caller):
+    problem(caller.post("/ops", op="Neg", inputs=[["x"]]), "INVALID_ARGUMENT", "unbox()")
+    formula = {"expr": "a * b", "inputs": [1, 2]}
+    problem(caller.http.post("/v1/grad", json=formula), "INVALID_ARGUMENT", "'inputs'", "named list()")
