@@ -3,7 +3,7 @@ BIN := .venv/bin
 FOLDERS := app client executor gradients wire
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint generate bench soak
+.PHONY: serve test lint generate examples bench soak
 
 serve: .venv/.serve
 	$(BIN)/tapewire serve $(FLAGS)
@@ -21,6 +21,10 @@ lint: .venv/.dev build/typing
 # Rewrites the files that come from the op table and the route table. A test fails while they are stale.
 generate: .venv/.dev
 	$(BIN)/python scripts/generate.py
+
+# The examples in other languages. The Python ones are part of `make test`.
+examples: .venv/.serve
+	scripts/run_examples.sh $(LANGUAGES)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(FLAGS)
