@@ -232,6 +232,13 @@ class FormulaGrad(Evaluation):
     dtype: DTypeName | None = None
 
 
+class FormulaGraph(Body):
+    """A formula to look at. With `shapes`, one for each of its names, it is traced in float64."""
+
+    expr: str
+    shapes: dict[str, list[Annotated[int, Meta(ge=0)]]] | None = None
+
+
 class Comparison(Point, kw_only=True):
     rtol: Annotated[float, Meta(ge=0)] = 1e-6
     atol: Annotated[float, Meta(ge=0)] = 1e-9

@@ -231,6 +231,23 @@ class FunctionInfo(Reply):
     gradient: str | None = None
 
 
+class Node(Reply):
+    """`label` is an input's name, an op's name or a scalar constant's value. `reads` are positions of earlier nodes."""
+
+    kind: Literal["input", "constant", "op", "output"]
+    label: str
+    reads: list[int]
+    dtypes: list[DTypeName]
+    shapes: list[Shape]
+
+
+class Drawing(Reply):
+    """`names` are in the order of their first use. There are `nodes` only if shapes were given."""
+
+    names: list[str]
+    nodes: list[Node] | None = None
+
+
 class FunctionList(Reply):
     functions: list[FunctionInfo]
 

@@ -5,11 +5,12 @@ import hashlib
 import hmac
 import ipaddress
 
+from tapewire.app.page.files import FILE_NAMES
 from tapewire.app.settings import Settings
 from tapewire.wire.errors import PermissionDeniedError, UnauthenticatedError, shown
 
 # These hold nobody's data. Every other path needs a key, if the service has any.
-OPEN_PATHS = frozenset({"/healthz", "/readyz", "/openapi.json", "/docs"})
+OPEN_PATHS = frozenset({"/healthz", "/readyz", "/openapi.json", *FILE_NAMES})
 
 
 def is_loopback(name: str) -> bool:

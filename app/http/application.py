@@ -18,6 +18,7 @@ from tapewire.app.http.access import Access
 from tapewire.app.http.exchange import Exchange
 from tapewire.app.http.gate import Gate, refuse
 from tapewire.app.http.idempotency import Replays
+from tapewire.app.http.page_routes import PAGE_ROUTES
 from tapewire.app.http.routes import ROUTES
 from tapewire.app.http.routing import CONTEXT, Route
 from tapewire.app.http.traffic import Traffic
@@ -144,13 +145,16 @@ def create_app(settings: Settings, forwarding: bool = True) -> Application:
         hint = suggestion(scope["path"], by_path if scope["type"] == "http" else [stream_routes.STREAM])
         await refuse(scope, send, NotFoundError(f"there is no route {shown(scope['path'])}{hint}"))
 
-    app = Application(settings, title="Tapewire", lifespan=lifespan, redoc_url=None, redirect_slashes=False)
+    app = Application(
+        settings, title="Tapewire", lifespan=lifespan, docs_url=None, redoc_url=None, redirect_slashes=False
+    )
     by_path: dict[str, list[Route]] = {path: [] for path in _BUSIEST}
     for route in ROUTES:
         by_path.setdefault(route.path, []).append(route)
     app.router.routes[:0] = [
         *(PathRoute(path, _Endpoint(app, routes)) for path, routes in by_path.items()),
         WebSocketRoute(stream_routes.STREAM, _Socket(app)),
+        *PAGE_ROUTES,
     ]
     app.router.default = not_found
     return app

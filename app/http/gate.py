@@ -138,9 +138,9 @@ def problem_reply(error: TapewireError) -> tuple[Headers, bytes]:
     return headers, body
 
 
-async def refuse(scope: Scope, send: Send, error: TapewireError) -> None:
+async def refuse(scope: Scope, send: Send, error: TapewireError, *extra: tuple[bytes, bytes]) -> None:
     scope["problem"] = error.code
     headers, body = problem_reply(error)
     kind = "http.response" if scope["type"] == "http" else "websocket.http.response"
-    await send({"type": f"{kind}.start", "status": error.status, "headers": headers})
+    await send({"type": f"{kind}.start", "status": error.status, "headers": [*headers, *extra]})
     await send({"type": f"{kind}.body", "body": body})

@@ -1,15 +1,37 @@
-"""Draws a function's graph in Graphviz's DOT language."""
+"""Draws a function's graph, as a list of nodes or in Graphviz's DOT language."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 from tapewire.executor.compiler.simplify import simplified
 from tapewire.executor.graph import Graph
-from tapewire.executor.ops.spec import spec
+from tapewire.executor.ops.formula import Formula
+from tapewire.executor.ops.spec import Spec, spec
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.library import plans_of
 from tapewire.gradients.functions.tracing import Signature
+from tapewire.wire import commands
 from tapewire.wire.dtypes import DTYPES
-from tapewire.wire.errors import FailedPreconditionError, TapewireError
+from tapewire.wire.errors import FailedPreconditionError, NotFoundError, TapewireError
+from tapewire.wire.replies import Drawing, Node
+
+_DOT_SHAPES = {"input": "ellipse", "constant": "plaintext", "op": "box", "output": "ellipse"}
+
+
+def outline(expr: str, shapes: Mapping[str, Sequence[int]] | None) -> Drawing:
+    """A formula's names, and its graph for float64 inputs of these shapes."""
+    formula = Formula(expr)
+    formula.called(())
+    names = [name for name, _ in formula.free_names(())]
+    if shapes is None:
+        return Drawing(names)
+    definition = Definition(commands.Function(name="", params=[*shapes], expr=expr), _undefined, {})
+    signature = tuple(spec(DTYPES["float64"], shape) for shape in shapes.values())
+    return Drawing(names, _nodes(definition.specialised(signature).graph, definition.param_names))
+
+
+def _undefined(name: str) -> NoReturn:
+    raise NotFoundError(name)
 
 
 def draw(definition: Definition) -> str:
@@ -19,7 +41,8 @@ def draw(definition: Definition) -> str:
     failure = None
     for signature in _signatures(definition):
         try:
-            return as_dot(definition.name, definition.specialised(signature).graph, definition.param_names + captured)
+            graph = definition.specialised(signature).graph
+            return _as_dot(definition.name, _nodes(graph, definition.param_names + captured))
         except TapewireError as error:
             failure = failure or error
     raise FailedPreconditionError(f"to draw {definition.name!r}, declare its shapes or call it first ({failure})")
@@ -40,27 +63,37 @@ def _signatures(definition: Definition) -> list[Signature]:
     return [*reversed(definition.plans.entries), *used, *guessed]
 
 
+def _nodes(graph: Graph, input_names: Sequence[str]) -> list[Node]:
+    """The graph as it runs."""
+    graph = simplified(graph)
+    nodes: list[Node] = []
+    made_by: dict[int, int] = {}
+
+    def add(kind: Any, label: str, reads: Sequence[int], writes: Sequence[int], specs: Sequence[Spec]) -> None:
+        sources = [made_by[slot] for slot in reads]
+        made_by.update(dict.fromkeys(writes, len(nodes)))
+        nodes.append(Node(kind, label, sources, [x.dtype_name for x in specs], [x.shape for x in specs]))
+
+    for slot, name in zip(graph.inputs, input_names, strict=True):
+        add("input", name, (), [slot], [graph.specs[slot]])
+    for slot, array in graph.constants.items():
+        add("constant", "constant" if array.ndim else str(array), (), [slot], [graph.specs[slot]])
+    for site, reads, writes in graph.steps:
+        add("op", site.op.name, reads, writes, site.outputs)
+    for position, slot in enumerate(graph.outputs):
+        add("output", f"output {position}", [slot], (), [graph.specs[slot]])
+    return nodes
+
+
+def _as_dot(name: str, nodes: Sequence[Node]) -> str:
+    lines = [f"digraph {_quoted(name)} {{"]
+    for index, node in enumerate(nodes):
+        specs = [f"{dtype}{list(shape)}" for dtype, shape in zip(node.dtypes[:4], node.shapes, strict=False)]
+        lines.append(f"  n{index} [shape={_DOT_SHAPES[node.kind]}, label={_quoted(node.label, *specs)}];")
+        lines += [f"  n{source} -> n{index};" for source in node.reads]
+    return "\n".join([*lines, "}", ""])
+
+
 def _quoted(*lines: object) -> str:
     escaped = (str(line).replace("\\", "\\\\").replace('"', '\\"').replace("\n", " ") for line in lines)
     return '"' + "\\n".join(escaped) + '"'
-
-
-def as_dot(name: str, graph: Graph, input_names: Sequence[str]) -> str:
-    """The graph as it runs, in Graphviz's language."""
-    graph = simplified(graph)
-    lines = [f"digraph {_quoted(name)} {{", "  node [shape=box];"]
-    made_by = {slot: f"v{slot}" for slot in [*graph.inputs, *graph.constants]}
-    for slot, label in zip(graph.inputs, input_names, strict=True):
-        lines.append(f"  v{slot} [shape=ellipse, label={_quoted(label, graph.specs[slot])}];")
-    for slot, array in graph.constants.items():
-        lines.append(f"  v{slot} [shape=plaintext, label={_quoted(graph.specs[slot] if array.ndim else array)}];")
-    for index, (site, reads, writes) in enumerate(graph.steps):
-        lines.append(f"  op{index} [label={_quoted(site.op.name, *site.outputs[:4])}];")
-        lines += [f"  {made_by[slot]} -> op{index};" for slot in reads]
-        made_by |= dict.fromkeys(writes, f"op{index}")
-    for k, slot in enumerate(graph.outputs):
-        lines += [
-            f"  out{k} [shape=ellipse, label={_quoted(f'output {k}')}];",
-            f"  {made_by[slot]} -> out{k};",
-        ]
-    return "\n".join([*lines, "}", ""])
