@@ -1,0 +1,134 @@
+// Draws a function above its derivative, on one horizontal axis.
+
+import { svg } from "./dom.js";
+import { rounded } from "./numbers.js";
+
+const MARGIN = { left: 54, right: 10, top: 22, bottom: 36 };
+const PANELS = [{ top: MARGIN.top, height: 170 }, { top: MARGIN.top + 170 + 30, height: 120 }];
+const BOTTOM = PANELS[1].top + PANELS[1].height;
+
+export function drawChart({ xs, curves, point, xLabel, labels, moveTo }, width) {
+  const [left, right] = [MARGIN.left, width - MARGIN.right];
+  const [from, to] = [xs[0], xs.at(-1)];
+  const toX = scale(from, to, left, right);
+  const xTicks = ticks(from, to, (right - left) / 70);
+  const breaks = jumps(xs, ...curves);
+  const readouts = labels.map((_, i) => svg("text", { class: "readout", x: right, y: PANELS[i].top - 7 }));
+  const cursor = svg("path", { class: "cursor" });
+
+  const panels = curves.map((ys, i) => {
+    const { top, height } = PANELS[i];
+    const [low, high] = extent(ys, breaks.size > 0 || ys.some((y) => Math.abs(y) === Infinity));
+    const toY = scale(low, high, top + height, top);
+    const yTicks = ticks(low, high, height / 34);
+    const marked = i ? point.slope : point.y;
+    const reach = (to - from) / 9;
+    const tangent = [-reach, reach].map((step) => [point.x + step, point.y + step * point.slope]);
+    const isMarked = Number.isFinite(marked) && point.x >= from && point.x <= to;
+    // A nested picture cuts off what lies outside it.
+    const frame = { x: left, y: top, width: right - left, height, viewBox: `${left} ${top} ${right - left} ${height}` };
+    return svg(
+      "g",
+      { class: i ? "derivative" : "function" },
+      svg("text", { class: "title", x: left, y: top - 7 }, labels[i]),
+      xTicks.map((x) => svg("path", { class: "grid", d: `M${toX(x)} ${top}v${height}` })),
+      yTicks.map((y) => svg("path", { class: y ? "grid" : "zero", d: `M${left} ${toY(y)}H${right}` })),
+      yTicks.map((y) => svg("text", { class: "y-tick", x: left - 6, y: toY(y) + 4 }, rounded(y, 12))),
+      svg(
+        "svg",
+        frame,
+        svg("path", { class: "curve", d: line(xs.map((x, k) => [x, ys[k]]), toX, toY, breaks) }),
+        isMarked && !i && svg("path", { class: "tangent", d: line(tangent, toX, toY, new Set()) }),
+        isMarked && svg("circle", { cx: toX(point.x), cy: toY(marked), r: 4.5 }),
+      ),
+    );
+  });
+
+  function readOut(x, ...ys) {
+    readouts.forEach((text, i) => (text.textContent = `${rounded(ys[i])} at ${xLabel} = ${rounded(x)}`));
+    cursor.setAttribute("d", x >= from && x <= to ? `M${toX(x)} ${MARGIN.top}V${BOTTOM}` : "");
+  }
+  const readOutPoint = () => readOut(point.x, point.y, point.slope);
+  const nearest = (event) => {
+    const share = (event.clientX - event.currentTarget.getBoundingClientRect().left - left) / (right - left);
+    return Math.round(clamp(share, 0, 1) * (xs.length - 1));
+  };
+  readOutPoint();
+  return svg(
+    "svg",
+    {
+      width,
+      height: BOTTOM + MARGIN.bottom,
+      role: "img",
+      "aria-label": `${labels.join(" and ")}, for ${xLabel} from ${rounded(from)} to ${rounded(to)}`,
+      pointermove: (event) => readOut(...[xs, ...curves].map((numbers) => numbers[nearest(event)])),
+      pointerleave: readOutPoint,
+      click: (event) => moveTo(roundedTo(xs[nearest(event)], xs[1] - from)),
+    },
+    cursor,
+    panels,
+    readouts,
+    xTicks.map((x) => svg("text", { class: "x-tick", x: toX(x), y: BOTTOM + 16 }, rounded(x, 12))),
+    svg("text", { class: "x-tick", x: (left + right) / 2, y: BOTTOM + 32 }, xLabel),
+  );
+}
+
+const clamp = (number, low, high) => Math.min(Math.max(number, low), high);
+
+/** In halves, so that the widest range of floats does not overflow; clamped to what SVG can draw. */
+const scale = (low, high, start, end) => (number) =>
+  Number(clamp(start + ((number / 2 - low / 2) / (high / 2 - low / 2)) * (end - start), -1e6, 1e6).toFixed(2));
+
+/** To the decimal place of `step`. */
+function roundedTo(number, step) {
+  const exponent = Math.floor(Math.log10(step));
+  const short = Number(`${Math.round(number / 10 ** exponent)}e${exponent}`);
+  return Number.isFinite(short) ? short : number;
+}
+
+/** About `count` round numbers in the range. */
+function ticks(low, high, count) {
+  const least = (high / 2 - low / 2) / (Math.max(count, 2) / 2);
+  const unit = 10 ** Math.floor(Math.log10(least));
+  const step = unit * ([1, 2, 5].find((factor) => factor * unit * 1.3 >= least) ?? 10);
+  const first = Math.ceil(low / step);
+  const length = clamp(Math.floor(high / step) - first + 1, 0, 40);
+  return Array.from({ length }, (_, i) => roundedTo((first + i) * step, step));
+}
+
+/** The range to show. Beside a pole it leaves out the extremes, which would flatten all the rest. */
+function extent(ys, hasPole) {
+  const sorted = ys.filter(Number.isFinite).sort((a, b) => a - b);
+  let [low, high] = [sorted[0] ?? 0, sorted.at(-1) ?? 0];
+  const cut = Math.floor(sorted.length / 20);
+  const [innerLow, innerHigh] = [sorted[cut], sorted.at(-1 - cut)];
+  const inner = innerHigh - innerLow;
+  if (hasPole && inner > 0 && high - low > 4 * inner) {
+    [low, high] = [Math.max(low, innerLow - inner / 2), Math.min(high, innerHigh + inner / 2)];
+  }
+  // A curve that is flat but for rounding is drawn flat.
+  const size = Math.max(Math.abs(low), Math.abs(high));
+  const room = size < 1e-300 ? 1 : high - low > size * 1e-11 ? high / 14 - low / 14 : size / 2;
+  return [Math.max(low - room, -Number.MAX_VALUE), Math.min(high + room, Number.MAX_VALUE)];
+}
+
+/** The points to which the function jumps, as at a pole or a step: neither end's slope leads that way or that far. */
+function jumps(xs, ys, slopes) {
+  const [low, high] = extent(ys, true);
+  const isJump = (i) => {
+    const rise = ys[i] - ys[i - 1];
+    const explained = Math.max(...[i - 1, i].map((k) => Math.sign(rise) * slopes[k] * (xs[i] - xs[i - 1])));
+    return Math.abs(rise) > (high - low) / 50 && explained < Math.abs(rise) / 10;
+  };
+  return new Set([...xs.keys()].filter((i) => i > 0 && isJump(i)));
+}
+
+/** Lifts the pen at the breaks and where a value is not finite. A point on its own is a dot. */
+function line(points, toX, toY, breaks) {
+  const stroke = ([x, y], i) => {
+    if (!Number.isFinite(y)) return "";
+    const isJoined = i > 0 && Number.isFinite(points[i - 1][1]) && !breaks.has(i);
+    return isJoined ? `L${toX(x)} ${toY(y)}` : `M${toX(x)} ${toY(y)}h0`;
+  };
+  return points.map(stroke).join("");
+}

@@ -1,0 +1,77 @@
+// Reads and writes numbers and nested lists of them, without losing NaN, infinity or the sign of zero.
+
+const DECIMAL = /^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i;
+const WORDS = new Map([["nan", NaN], ["inf", Infinity], ["infinity", Infinity], ["pi", Math.PI]]);
+
+/** A number, or nested lists in brackets. Throws a SyntaxError that says what is wrong. */
+export function parseValue(text) {
+  const tokens = text.match(/[[\],]|[^[\],\s]+/g) ?? [];
+  let next = 0;
+  function value() {
+    const token = tokens[next++];
+    if (token !== "[") return parseNumber(token);
+    const items = [];
+    while (tokens[next] !== "]") {
+      items.push(value());
+      if (tokens[next] === ",") next++;
+      else if (tokens[next] !== "]") throw new SyntaxError("a comma or ] is missing");
+    }
+    next++;
+    if (new Set(items.map((item) => String(shapeOf(item)))).size > 1) throw new SyntaxError("its rows differ in length");
+    return items;
+  }
+  const parsed = value();
+  // 1,5 may be one number or two, so neither is guessed.
+  if (next < tokens.length) throw new SyntaxError("write one number as 1.5, and several in brackets, as [1, 5]");
+  return parsed;
+}
+
+export function parseNumber(token) {
+  if (token === undefined) throw new SyntaxError("a number is missing");
+  const word = token.replace(/^[+-]/, "").toLowerCase();
+  if (WORDS.has(word)) return token.startsWith("-") ? -WORDS.get(word) : WORDS.get(word);
+  if (!DECIMAL.test(token)) throw new SyntaxError(`“${token}” is not a number`);
+  if (!Number.isFinite(Number(token))) throw new SyntaxError(`${token} is beyond float64`);
+  return Number(token);
+}
+
+export const shapeOf = (value) => (Array.isArray(value) ? [value.length, ...shapeOf(value[0])] : []);
+
+export const sizeOf = (shape) => shape.reduce((size, length) => size * length, 1);
+
+export const shapeText = (shape) => `[${shape.join(", ")}]`;
+
+/** A reply's elements in row order, as numbers: it spells those that are not finite as strings. */
+export const flatNumbers = (value) => [value].flat(Infinity).map(Number);
+
+/** The index of the element that comes at `position` in row order. */
+export const indexAt = (position, shape) =>
+  shape.map((length, axis) => Math.floor(position / sizeOf(shape.slice(axis + 1))) % length);
+
+/** Few digits, for a label. */
+export const rounded = (number, digits = 5) => {
+  const short = Number(number.toPrecision(digits));
+  const size = Math.abs(short);
+  return Number.isFinite(short) && size !== 0 && (size >= 1e7 || size < 1e-4) ? short.toExponential() : String(short);
+};
+
+/** The shortest spelling that reads back as the same finite number. A whole one beyond 2^53 is marked as a float. */
+export function spelled(number) {
+  if (Object.is(number, -0)) return "-0.0";
+  return Math.abs(number) > Number.MAX_SAFE_INTEGER ? number.toExponential() : String(number);
+}
+
+/** JSON in ASCII. A Map stands for an object whose keys came from the user. */
+export function toJson(value) {
+  if (typeof value === "number") return Number.isFinite(value) ? spelled(value) : `"${value}"`;
+  if (typeof value === "string") return JSON.stringify(value).replace(/[^ -~]/g, (unit) => `\\u${hex(unit, 4)}`);
+  if (Array.isArray(value)) return `[${value.map(toJson).join(", ")}]`;
+  return `{${entriesOf(value).map(([name, item]) => `${toJson(name)}: ${toJson(item)}`).join(", ")}}`;
+}
+
+export const entriesOf = (object) => (object instanceof Map ? [...object] : Object.entries(object));
+
+export const hex = (character, width) => character.codePointAt(0).toString(16).padStart(width, "0");
+
+/** In an input's position a string is an id, so a lone NaN or infinity needs wrapping. */
+export const asLiteral = (value) => (Array.isArray(value) || Number.isFinite(value) ? value : { value });

@@ -1,0 +1,56 @@
+// Shows the value and the gradients with all their digits, or else what is wrong and where.
+
+import { byId, html, showOrHide } from "./dom.js";
+import { shapeOf, shapeText } from "./numbers.js";
+
+const SHOWN_PER_AXIS = [200, 12, 4];
+const PLACE = /^(?:the formula, at )?(?:line (\d+), )?column (\d+): /;
+const AROUND_THE_FAULT = 24;
+
+export function showResults({ value, gradients }, wrt) {
+  const rows = [["value", value], ...wrt.map((name) => [`∂/∂${name}`, gradients[name]])];
+  byId("results").replaceChildren(
+    ...rows.map(([label, numbers]) => {
+      const shape = shapeOf(numbers);
+      const shown = SHOWN_PER_AXIS[shape.length - 1] ?? 2;
+      const term = html("dt", {}, label, shape.length > 0 && html("small", {}, shapeText(shape)));
+      const kind = ["scalar", "vector"][shape.length] ?? "matrix";
+      return html("div", { class: kind }, term, html("dd", {}, written(numbers, shown, 1)));
+    }),
+  );
+}
+
+function written(value, shown, depth) {
+  if (!Array.isArray(value)) return String(value);
+  const items = value.slice(0, shown).map((item) => written(item, shown, depth + 1));
+  if (value.length > shown) items.push(`… ${value.length - shown} more`);
+  return `[${items.join(Array.isArray(value[0]) ? `,\n${" ".repeat(depth)}` : ", ")}]`;
+}
+
+/** With no message, clears it. One that starts with a place in the formula also shows that place. */
+export function showProblem(message) {
+  const place = message?.match(PLACE);
+  const sentence = message && message[0].toUpperCase() + message.slice(1);
+  showOrHide(byId("problem"), sentence, place && pointer(Number(place[1] ?? 1), Number(place[2])));
+  byId("formula").setAttribute("aria-invalid", String(Boolean(place)));
+}
+
+function pointer(line, column) {
+  const formula = byId("formula");
+  const lines = formula.value.split("\n");
+  // The service counts code points, and a text area counts UTF-16 units.
+  const characters = [...(lines[line - 1] ?? "")];
+  const [before, fault, after] = [characters.slice(0, column - 1), characters[column - 1] ?? " ", characters.slice(column)];
+  const offset = [...lines.slice(0, line - 1), before.join("")].join("\n").length;
+  const select = () => {
+    formula.focus();
+    formula.setSelectionRange(offset, offset + fault.length);
+  };
+  return html(
+    "button",
+    { type: "button", title: "Go to this place", click: select },
+    (before.length > AROUND_THE_FAULT ? "…" : "") + before.slice(-AROUND_THE_FAULT).join(""),
+    html("mark", {}, fault),
+    after.slice(0, AROUND_THE_FAULT).join("") + (after.length > AROUND_THE_FAULT ? "…" : ""),
+  );
+}
