@@ -104,7 +104,7 @@ class Tenant:
 
     def _free_name(self, options: NewContext) -> str:
         name = f"c{secrets.token_hex(8)}" if options.id is None else check_id(options.id, "context id")
-        if name in self.contexts or name in self._withheld or name == DEFAULT:
+        if self.has(name) or name == DEFAULT:
             raise AlreadyExistsError(f"the context {name!r} exists; delete it first, or choose another id.")
         if options.id is not None and not self._service.listed:
             raise _unlisted()
@@ -124,14 +124,36 @@ class Tenant:
         return self.contexts[name]
 
     def summaries(self) -> list[ContextSummary]:
-        """Asks no actor, so that it neither waits for a busy context nor keeps an idle one alive."""
         self.find(DEFAULT)
+        return self.held()
+
+    def held(self) -> list[ContextSummary]:
+        """Asks no actor, so that it neither waits for a busy context nor keeps an idle one alive."""
         found = [ContextSummary(name, True, problem=error.problem()) for name, error in self._withheld.items()]
         for name, resident in self.contexts.items():
             ledger, engine = resident.actor.context.ledger, resident.actor.context.engine
             figures = ledger.live, engine.kernels_run, len(engine.scheduler.pending), ledger.forwarded
             found.append(ContextSummary(name, resident.keeper is not None, resident.epoch, *figures))
         return sorted(found, key=lambda summary: summary.id)
+
+    def has(self, name: str) -> bool:
+        return name in self.contexts or name in self._withheld
+
+    def require_epoch(self, name: str, wanted: bytes) -> None:
+        """Keeps a caller from going on, unawares, with a context that has gone back to its last sync."""
+        if not (wanted.isdigit() and len(wanted) < 20):
+            raise InvalidArgumentError(f"Tapewire-Epoch must be a whole number, not {shown(wanted.decode('latin-1'))}.")
+        if (epoch := self.find(name).epoch) != int(wanted):
+            raise FailedPreconditionError(
+                f"the context {name!r} is in epoch {epoch}, not {int(wanted)}: it has been restored, and may lack "
+                "work since its last sync. Nothing of this ran; connect again, and read its state before going on."
+            )
+
+    def abandon(self, name: str) -> None:
+        """Ends it here and leaves its file alone, for a context that is not this process's to serve."""
+        self._withheld.pop(name, None)
+        if name in self.contexts:
+            self._service.retire(self.contexts.pop(name).actor)
 
     def is_stored(self, name: str) -> bool:
         if name in self._withheld:

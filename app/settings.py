@@ -42,6 +42,8 @@ class Settings:
     threads: int = _setting(available_cpus, "kernel threads; by default the CPUs this process may use", SERVING)
     compile: Mode = _setting("hot", "which plans become native code, and so run faster", SERVING)  # noqa: RUF009
     data_dir: str = _setting("", "a path or fsspec URL for saves and durable contexts", SERVING, "PATH")
+    workers: int = _setting(0, "start a local cluster of this many worker processes, which share --threads", SERVING)
+    scheduler: str = _setting("", "keep the contexts on the Dask cluster that has this scheduler", SERVING, "ADDRESS")
     log_requests: bool = _setting(False, "log every request, and not only those that fail", SERVING)
 
     api_key: tuple[str, ...] = _setting((), "a bearer key, which sees only its own data", ACCESS, "KEY", secret=True)
@@ -73,6 +75,10 @@ class Settings:
     idempotency_ttl_s: float = _setting(3600.0, "how long an Idempotency-Key is remembered", TIMES)
     stall_timeout_s: float = _setting(30.0, "how long a caller may stall while it sends or reads", TIMES)
     shutdown_timeout_s: float = _setting(5.0, "how long requests in flight may go on after SIGTERM", TIMES)
+
+    def url(self, port: int) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.tls_cert else 'http'}://{host}:{port}"
 
     def require(self, limit: str, count: int, what: str, status: int = 413) -> None:
         """Refuses a `count` of `what` past the setting named `limit`."""

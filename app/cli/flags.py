@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import math
 import re
 import ssl
@@ -26,6 +27,7 @@ _RANGES = {"port": (0, 65_535), "max_rank": (1, 64), "max_nesting": (1, 1000)}
 _FORMS = {
     "api_key": (r"[!-+\--~]+", "printable ASCII with no space or comma"),
     "allow_origin": (r"\*|null|[A-Za-z][\w+.-]*://[^/\s*]+/?", "like https://example.org:8443, with no path, or *"),
+    "scheduler": (r"((tcp|tls|wss?|ucx)://)?(\[[\w:.]+\]|[\w.-]+):[0-9]{1,5}", "like tcp://127.0.0.1:8786"),
     "allow_host": (r"\*|[\w.:\[\]-]+", "a host's name, like example.org, or *"),
 }
 
@@ -78,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
             continue
         if _is_repeatable(setting):
             text += " (repeatable)"
-        elif setting.default not in (dataclasses.MISSING, ""):
+        elif setting.default not in (dataclasses.MISSING, "", 0):
             text += f" (default: {setting.default})"
         shown_as = "|".join(_choices(setting)) or setting.metadata["shown_as"]
         group.add_argument(flag_of(setting.name), action="append", metavar=shown_as, help=text)
@@ -117,6 +119,10 @@ def _fault_in(settings: Settings) -> str | None:
         return "--host is empty; 0.0.0.0 is every address."
     if settings.api_key and settings.allow_keyless:
         return "--allow-keyless and --api-key contradict each other; give one."
+    if settings.workers and settings.scheduler:
+        return "--workers starts a cluster and --scheduler joins one; give one."
+    if (settings.workers or settings.scheduler) and importlib.util.find_spec("distributed") is None:
+        return "--workers and --scheduler need Dask; install it with: pip install 'tapewire[cluster]'."
     if "://" in settings.data_dir:
         try:
             disk_at(settings.data_dir)

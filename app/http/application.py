@@ -35,7 +35,7 @@ from tapewire.wire.errors import (
     suggestion,
 )
 
-__all__ = ["ROUTES", "Application", "create_app"]
+__all__ = ["ROUTES", "Application", "create_app", "cut_short"]
 
 _log = logging.getLogger("tapewire")
 # Paths are tried in order, at a microsecond each.
@@ -87,6 +87,8 @@ class _Endpoint:
         try:
             if exchange.query:
                 exchange.check_query(known_query)
+            if stream_routes.EPOCH in scope["header_values"] and "context" in exchange.path:
+                exchange.tenant.require_epoch(exchange.path["context"], scope["header_values"][stream_routes.EPOCH])
             if method == "POST" and (key := exchange.header(b"idempotency-key")) is not None:
                 run = functools.partial(_answer, route, exchange)
                 await app.replays[scope["tenant"]].serve(exchange, key, route.pure, run)
@@ -97,15 +99,17 @@ class _Endpoint:
         except asyncio.CancelledError:
             if exchange.replied or not app.traffic.draining:
                 raise
-            # Not 503, which would promise that nothing ran.
-            await exchange.refuse(
-                CancelledError(
-                    "the service shut down before the answer was ready, after waiting --shutdown-timeout-s, "
-                    f"which is {app.settings.shutdown_timeout_s}; accepted commands stand."
-                )
-            )
+            await exchange.refuse(cut_short(app.settings))
         finally:
             exchange.close()
+
+
+def cut_short(settings: Settings) -> CancelledError:
+    """Not 503, which would promise that nothing ran."""
+    return CancelledError(
+        "the service shut down before the answer was ready, after waiting --shutdown-timeout-s, "
+        f"which is {settings.shutdown_timeout_s}; accepted commands stand."
+    )
 
 
 async def _answer(route: Route, exchange: Exchange) -> None:

@@ -217,7 +217,11 @@ class Exchange:
     def _check_size(self, size: int) -> None:
         limit = self.service.settings.max_body_bytes
         if size > limit:
-            raise ResourceExhaustedError(f"the body is larger than --max-body-bytes, which is {limit}.")
+            raise too_large(limit)
+
+
+def too_large(limit: int) -> ResourceExhaustedError:
+    return ResourceExhaustedError(f"the body is larger than --max-body-bytes, which is {limit}.")
 
 
 def _gathered(chunks: Chunks) -> Iterator[bytes]:

@@ -1,61 +1,105 @@
 """The service's figures in Prometheus's text format. No label holds anything that a caller chose."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+import msgspec
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tapewire.app.http.traffic import LATENCY_BOUNDS_S, Tally, Traffic
+from tapewire.app.http.traffic import LATENCY_BOUNDS_S, Traffic
 from tapewire.app.service import Service
 
+MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_GAUGES = {
+    "requests_in_flight": "Requests and frames not yet answered.",
+    "connections": "Open connections.",
+    "contexts": "Contexts.",
+    "queued_ops": "Ops queued or running.",
+    "memory_limit_bytes": "The value of --memory-limit.",
+    "memory_promised_bytes": "What counts against the limit.",
+    "memory_live_bytes": "Buffers of 64 KiB or more in use.",
+    "memory_idle_bytes": "Buffers kept for reuse.",
+    "memory_body_bytes": "Request bodies in flight.",
+    "workers": "Workers of the cluster that answer.",
+}
 
-class _Figures(Collector):
-    def __init__(self, service: Service, traffic: Traffic) -> None:
-        self._service = service
-        self._traffic = traffic
+
+class Figures(msgspec.Struct):
+    """Plain numbers, so that those of a cluster's processes can be sent and added."""
+
+    # Route, method, status, the count in each bucket of latency, and seconds in all. Labels may repeat.
+    tallies: list[tuple[str, str, int, list[int], float]]
+    frames: int
+    stalls: dict[str, int]
+    gauges: dict[str, int]
+
+
+def figures_of(service: Service, traffic: Traffic) -> Figures:
+    pool, tenants = service.pool, service.tenants.values()
+    actors = [resident.actor for tenant in tenants for resident in tenant.contexts.values()]
+    queued = [len(actor.context.engine.scheduler.pending) for actor in [*actors, *(t.formulas for t in tenants)]]
+    gauges = {
+        "requests_in_flight": traffic.in_flight,
+        "connections": traffic.connections,
+        "contexts": len(actors),
+        "queued_ops": sum(queued),
+        "memory_limit_bytes": pool.limit,
+        "memory_promised_bytes": pool.promised + traffic.bodies.arrived[pool],
+        "memory_live_bytes": pool.live,
+        "memory_idle_bytes": pool.idle_bytes,
+        "memory_body_bytes": traffic.bodies.held(pool),
+    }
+    tallies = [(*labels, list(tally.buckets), tally.seconds) for labels, tally in traffic.tallies.items()]
+    return Figures(tallies, traffic.frames, dict(traffic.stalls), gauges)
+
+
+def sum_of(parts: Sequence[Figures]) -> Figures:
+    stalls: Counter[str] = Counter()
+    gauges: Counter[str] = Counter()
+    for part in parts:
+        stalls.update(part.stalls)
+        gauges.update(part.gauges)
+    return Figures([tally for part in parts for tally in part.tallies], sum(p.frames for p in parts), stalls, gauges)
+
+
+class _Families(Collector):
+    def __init__(self, figures: Figures) -> None:
+        self._figures = figures
 
     def collect(self) -> Iterator[Metric]:
+        figures = self._figures
         yield from self._requests()
-        traffic, pool, tenants = self._traffic, self._service.pool, self._service.tenants.values()
-        yield CounterMetricFamily("tapewire_frames", "WebSocket frames received.", traffic.frames)
+        yield CounterMetricFamily("tapewire_frames", "WebSocket frames received.", figures.frames)
         stalls = CounterMetricFamily("tapewire_stalls", "Connections dropped for stalling.", labels=["phase"])
         for phase in ("headers", "body", "reply"):
-            stalls.add_metric([phase], traffic.stalls[phase])
+            stalls.add_metric([phase], figures.stalls.get(phase, 0))
         yield stalls
-        actors = [resident.actor for tenant in tenants for resident in tenant.contexts.values()]
-        queued = [len(actor.context.engine.scheduler.pending) for actor in [*actors, *(t.formulas for t in tenants)]]
-        for name, meaning, value in (
-            ("requests_in_flight", "Requests and frames not yet answered.", traffic.in_flight),
-            ("connections", "Open connections.", traffic.connections),
-            ("contexts", "Contexts.", len(actors)),
-            ("queued_ops", "Ops queued or running.", sum(queued)),
-            ("memory_limit_bytes", "The value of --memory-limit.", pool.limit),
-            ("memory_promised_bytes", "What counts against the limit.", pool.promised + traffic.bodies.arrived[pool]),
-            ("memory_live_bytes", "Buffers of 64 KiB or more in use.", pool.live),
-            ("memory_idle_bytes", "Buffers kept for reuse.", pool.idle_bytes),
-            ("memory_body_bytes", "Request bodies in flight.", traffic.bodies.held(pool)),
-        ):
-            yield GaugeMetricFamily(f"tapewire_{name}", meaning, value)
+        for name, value in figures.gauges.items():
+            yield GaugeMetricFamily(f"tapewire_{name}", _GAUGES[name], value)
 
     def _requests(self) -> Iterator[Metric]:
+        by_labels: Counter[tuple[str, ...]] = Counter()
+        by_route: dict[str, list[tuple[list[int], float]]] = {}
+        for route, method, status, buckets, seconds in self._figures.tallies:
+            by_labels[route, method, str(status)] += sum(buckets)
+            by_route.setdefault(route, []).append((buckets, seconds))
         counts = CounterMetricFamily("tapewire_requests", "HTTP requests.", labels=["route", "method", "status"])
-        by_route: dict[str, list[Tally]] = {}
-        for (route, method, status), tally in self._traffic.tallies.items():
-            counts.add_metric([route, method, str(status)], sum(tally.buckets))
-            by_route.setdefault(route, []).append(tally)
+        for labels, count in by_labels.items():
+            counts.add_metric(labels, count)
         latency = HistogramMetricFamily("tapewire_request_seconds", "From headers to last byte.", labels=["route"])
         bounds = [*map(str, LATENCY_BOUNDS_S), "+Inf"]
         for route, tallies in by_route.items():
-            totals = accumulate(map(sum, zip(*(tally.buckets for tally in tallies), strict=True)))
-            latency.add_metric([route], list(zip(bounds, totals, strict=True)), sum(t.seconds for t in tallies))
+            totals = accumulate(map(sum, zip(*(buckets for buckets, _ in tallies), strict=True)))
+            latency.add_metric([route], list(zip(bounds, totals, strict=True)), sum(s for _, s in tallies))
         yield counts
         yield latency
 
 
-def exposition(service: Service, traffic: Traffic) -> bytes:
+def exposition(figures: Figures) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Figures(service, traffic))
+    registry.register(_Families(figures))
     ProcessCollector(registry=registry)
     return generate_latest(registry)

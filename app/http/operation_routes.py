@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 
 from tapewire.app.http.exchange import Exchange
-from tapewire.app.http.metrics import exposition
+from tapewire.app.http.metrics import MEDIA_TYPE, exposition, figures_of
 from tapewire.app.http.routing import route
 from tapewire.app.http.traffic import shutting_down
 from tapewire.app.settings import CAPS, TIMES, Settings, flag_of
@@ -24,10 +24,14 @@ Limits = msgspec.defstruct(
 )
 
 
+def limits_of(settings: Settings) -> msgspec.Struct:
+    return Limits(*(getattr(settings, setting.name) for setting in _PUBLISHED))
+
+
 @route("GET", "/v1/limits", reply=Limits)
 async def limits(exchange: Exchange) -> None:
     """Every cap and default in force, under its flag's name."""
-    await exchange.reply(Limits(*(getattr(exchange.service.settings, setting.name) for setting in _PUBLISHED)))
+    await exchange.reply(limits_of(exchange.service.settings))
 
 
 @route("GET", "/readyz", reply=replies.Health)
@@ -43,4 +47,4 @@ async def readiness(exchange: Exchange) -> None:
 @route("GET", "/metrics", gives=["text/plain"])
 async def metrics(exchange: Exchange) -> None:
     """The whole service's figures, for Prometheus. Any key may read them."""
-    await exchange.send(exposition(exchange.service, exchange.traffic), "text/plain; version=0.0.4; charset=utf-8")
+    await exchange.send(exposition(figures_of(exchange.service, exchange.traffic)), MEDIA_TYPE)

@@ -64,9 +64,7 @@ class Server(uvicorn.Server):
         if self.started:
             chores = (self._look_over_connections(), keep_reclaiming(self._app.traffic))
             self._chores = [asyncio.create_task(chore) for chore in chores]
-            host, port = self._app.settings.host, self.servers[0].sockets[0].getsockname()[1]
-            scheme = "https" if self.config.ssl else "http"
-            self._announce(f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}")
+            self._announce(self._app.settings.url(self.servers[0].sockets[0].getsockname()[1]))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Goes on listening while requests finish, so that new ones are told 503 and not left to guess."""

@@ -19,9 +19,10 @@ from tapewire.wire.parsing import parse
 from tapewire.wire.polling import Poller
 
 STREAM = f"{CONTEXT}/stream"
+EPOCH = b"tapewire-epoch"
 # Reading stops while this many answers are owed, which holds a hasty sender back.
 _MAX_OWED = 1024
-_CLOSE_RESTARTING = 1012
+CLOSE_RESTARTING = 1012
 
 
 @route("POST", STREAM, takes=[frames.MEDIA_TYPE], gives=[frames.MEDIA_TYPE])
@@ -58,6 +59,7 @@ async def serve_socket(service: Service, traffic: Traffic, scope: Scope, receive
         traffic.frames_owed -= 1
 
     tenant = service.tenant(scope.get("tenant", ""))
+    epoch = scope["header_values"].get(EPOCH)
     poller = Poller()
     await receive()
     await send({"type": "websocket.accept"})
@@ -71,8 +73,10 @@ async def serve_socket(service: Service, traffic: Traffic, scope: Scope, receive
                 if len(frame) > FREE_BYTES:
                     _require_room_to_decode(service, traffic, frame)
                 if traffic.draining:
-                    answer: bytes | asyncio.Task[bytes] = _turn_away(frame)
+                    answer: bytes | asyncio.Task[bytes] = turn_away(frame)
                 else:
+                    if epoch is not None:
+                        tenant.require_epoch(name, epoch)
                     answer = tenant.find(name).streams.receive(frame, scope_name)
                 del frame  # an idle socket would keep its last upload alive
             except TapewireError as error:
@@ -93,7 +97,7 @@ async def serve_socket(service: Service, traffic: Traffic, scope: Scope, receive
         if not traffic.draining:
             raise
         with contextlib.suppress(OSError):
-            await send({"type": "websocket.close", "code": _CLOSE_RESTARTING})
+            await send({"type": "websocket.close", "code": CLOSE_RESTARTING})
     finally:
         for task in owed:
             task.cancel()
@@ -113,6 +117,6 @@ def _require_room_to_decode(service: Service, traffic: Traffic, frame: frames.By
         claim.close()
 
 
-def _turn_away(frame: bytes) -> bytes:
+def turn_away(frame: bytes) -> bytes:
     envelope = parse(b"".join(frames.unpack(frame)[:1]), frames.Envelope)
     return frames.pack_answer(frames.Answer(envelope.seq, problem=shutting_down().problem()))

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -21,8 +21,11 @@ class Listed(NamedTuple):
 class Disk(Protocol):
     """Paths are relative, and split by slashes. A missing file raises FileNotFoundError."""
 
-    def write(self, path: str, chunks: Chunks) -> None:
-        """Whatever interrupts it, the file is the old one or the new one, whole."""
+    def write(self, path: str, chunks: Chunks, before_move: Callable[[], None] = lambda: None) -> None:
+        """Whatever interrupts it, the file is the old one or the new one, whole.
+
+        The new one is first written beside it, under a name that starts with its own and ends with PARTIAL.
+        """
 
     def open(self, path: str) -> AbstractContextManager[Any]: ...
 
@@ -49,15 +52,16 @@ class LocalDisk:
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def write(self, path: str, chunks: Chunks) -> None:
+    def write(self, path: str, chunks: Chunks, before_move: Callable[[], None] = lambda: None) -> None:
         target = self._root / path
         _make_folder(target.parent)
-        partial = target.with_name(secrets.token_hex(8) + PARTIAL)
+        partial = target.with_name(f"{target.name}.{secrets.token_hex(8)}{PARTIAL}")
         try:
             with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.writelines(chunks)
                 file.flush()
                 os.fsync(file.fileno())
+            before_move()
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
@@ -107,15 +111,16 @@ class RemoteDisk:
         self._filesystem = filesystem
         self._root = root.rstrip("/")
 
-    def write(self, path: str, chunks: Chunks) -> None:
+    def write(self, path: str, chunks: Chunks, before_move: Callable[[], None] = lambda: None) -> None:
         target = f"{self._root}/{path}"
         folder = target.rpartition("/")[0]
-        partial = f"{folder}/{secrets.token_hex(8)}{PARTIAL}"
+        partial = f"{target}.{secrets.token_hex(8)}{PARTIAL}"
         self._filesystem.makedirs(folder, exist_ok=True)
         try:
             with self._filesystem.open(partial, "wb") as file:
                 for chunk in chunks:
                     file.write(chunk)
+            before_move()
             self._filesystem.mv(partial, target)
         except Exception:
             with contextlib.suppress(Exception):  # the first error is the one to report

@@ -5,7 +5,7 @@ import contextlib
 import errno
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tapewire.app.storage.disks import PARTIAL, Chunks, Disk, Listed, disk_at
@@ -31,6 +31,10 @@ def _decoded(text: str) -> str | None:
     return None
 
 
+def folder_of(tenant: str, noun: str) -> str:
+    return f"{_TENANT}{_encoded(tenant)}/{noun}s"
+
+
 class Store:
     def __init__(self, location: str, pool: Pool) -> None:
         self._disk = disk_at(location)
@@ -43,7 +47,7 @@ class Store:
         return self._shelf(tenant, "context")
 
     def _shelf(self, tenant: str, noun: str) -> "Shelf":
-        return Shelf(self._disk, self._pool, f"{_TENANT}{_encoded(tenant)}/{noun}s", noun)
+        return Shelf(self._disk, self._pool, folder_of(tenant, noun), noun)
 
     async def survey(self) -> list[tuple[str, str]]:
         """The tenant and id of each durable context. It also clears away what a crash left half written."""
@@ -67,7 +71,7 @@ class Shelf:
 
     async def write(self, name: str, chunks: Chunks) -> None:
         with _reporting(self._title(name)):
-            await off_loop(self._disk.write, self._path(name), chunks)
+            await off_loop(self._disk.write, self._path(name), chunks, lambda: self._before_change(name))
 
     async def read(self, name: str) -> Contents:
         with _reporting(self._title(name), self._missing(name)), contextlib.ExitStack() as stack:
@@ -125,6 +129,13 @@ class Shelf:
         with contextlib.suppress(TapewireError), _reporting(f"the epoch of {self._title(name)}"):
             await off_loop(self._disk.write, path, [b"%d\n" % epoch])
         return epoch
+
+    def _before_change(self, name: str) -> None:
+        """A shelf that several processes share raises here, on a thread, if the file is no longer its own."""
+
+    async def _on_disk(self, work: Callable[[str], None], name: str) -> None:
+        with _reporting(self._title(name)):
+            await off_loop(work, name)
 
     def _path(self, name: str, suffix: str = _CHECKPOINT) -> str:
         return f"{self._folder}/{_encoded(name)}{suffix}"

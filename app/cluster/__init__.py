@@ -1,0 +1,8 @@
+"""Contexts on a Dask cluster. Only `--workers` and `--scheduler` import this package.
+
+    front end   `front` picks a request's worker, `relay` passes it over a `link`, `membership` holds the Dask client
+    scheduler   `directory`, a plugin, keeps the `seats`: which worker holds which context
+    worker      `station`, a plugin, runs a `host` (an ordinary Service and its endpoints) and one of `actors` per seat
+
+`calls` has the typed calls between them all, and `local` starts and supervises a cluster on one machine.
+"""

@@ -1,0 +1,97 @@
+"""A context's Dask actor. While it lives, its worker alone answers for the context's id."""
+
+import asyncio
+import contextlib
+import time
+from typing import TYPE_CHECKING, cast
+
+from distributed import get_worker
+from starlette.types import Message, Receive, Scope, Send
+
+from tapewire.app.cluster.calls import HANDLER, PATIENCE_S
+from tapewire.app.cluster.directory import Holding
+from tapewire.app.cluster.host import Host
+from tapewire.app.cluster.seats import DEFAULT, Name
+from tapewire.wire.errors import TapewireError
+
+if TYPE_CHECKING:
+    from tapewire.app.cluster.station import Station
+
+# How long a new seat waits for the request that it was made for.
+_UNUSED_S = 10.0
+
+
+class ContextActor:
+    def __init__(self, service: str, tenant: str, context: str) -> None:
+        """Dask calls this on a task's thread. All else happens on the worker's event loop."""
+        self.name = Name(tenant, context)
+        self.key = str(get_worker().get_current_task())
+        self._requests = 0
+        self._awaited_until = time.monotonic() + _UNUSED_S
+        self._reported: Holding = "memory"
+        self._station = cast("Station", get_worker().plugins[HANDLER])
+        asyncio.run_coroutine_threadsafe(self._station.seat(self, service), self._station.loop).result()
+
+    def start(self, host: Host) -> None:
+        self._host = host
+        self._tenant = host.service.tenant(self.name.tenant)
+        self._revival: asyncio.Task[None] | None = None
+        if host.service.settings.data_dir and self.name.context != DEFAULT:
+            self._tenant.expect(self.name.context)
+            self._revival = asyncio.create_task(self._revive())
+
+    async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_once_known(message: Message) -> None:
+            # By the time a caller hears of a creation or a deletion, every front end must see it.
+            if "status" in message and self._note(own_requests=1):
+                await self._station.report()
+            await send(message)
+
+        # An open socket does not keep a context, so it does not keep a seat.
+        counted = scope["type"] == "http"
+        self._requests += counted
+        try:
+            if self._revival is not None:
+                await asyncio.wait([self._revival], timeout=PATIENCE_S)
+            self._awaited_until = 0.0
+            await self._host.serve(scope, receive, send_once_known if counted else send)
+        finally:
+            self._requests -= counted
+
+    def tidy(self) -> None:
+        """Notices a context that has expired."""
+        self._note(own_requests=0)
+
+    def evict(self) -> None:
+        """The context has another seat by now. Nothing of it is saved."""
+        if self._revival is not None:
+            self._revival.cancel()
+        self._tenant.abandon(self.name.context)
+
+    def _note(self, own_requests: int) -> bool:
+        """Tells the station what the seat holds, if that has changed."""
+        context = self.name.context
+        if self._revival is not None or not self._station.holds(self):
+            return False
+        holding: Holding = "disk" if self._tenant.is_stored(context) else "memory"
+        if not self._tenant.has(context) and context != DEFAULT:
+            if self._requests <= own_requests and time.monotonic() > self._awaited_until:
+                holding = "left"
+        elif self._reported == "disk" and context not in self._tenant.contexts:  # it is being deleted
+            holding = "disk"
+        if holding == self._reported:
+            return False
+        self._reported = holding
+        self._station.note(self, holding)
+        return True
+
+    async def _revive(self) -> None:
+        context, is_stored = self.name.context, True
+        with contextlib.suppress(TapewireError):  # reading will meet the same fault, and report it
+            is_stored = await self._host.service.store.contexts(self.name.tenant).holds(context)
+        if is_stored:
+            await self._tenant.revive(context)
+        else:
+            self._tenant.abandon(context)
+            self._station.note(self, "memory")  # the directory may think otherwise
+        self._revival = None

@@ -1,0 +1,229 @@
+"""The scheduler's plugin. It gives each context its seat, and keeps the context's actor alive.
+
+It holds no tensor, and a request passes through it only the first time a front end meets a context.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from typing import Any, Literal
+
+import msgspec
+from distributed import SchedulerPlugin, Status
+
+from tapewire.app.cluster.calls import HANDLER, NoAnswerError, ask, handler_for, remote
+from tapewire.app.cluster.errands import survey
+from tapewire.app.cluster.seats import Name, Seat, Seats
+from tapewire.wire.errors import UnavailableError
+
+BEAT_S = 0.5
+# A worker serves its durable contexts for this long after a beat that was answered.
+LEASE_S = 6.0
+# Silence is counted in ticks, so that a scheduler that was itself held up blames nobody.
+_QUIET_TICKS = 5
+_EVICTED_TICKS = round((LEASE_S + 2) / BEAT_S)
+# The client in whose name actors are held, as a published dataset's are.
+_HOLDER = "tapewire-directory"
+
+# What a worker says of a seat: its context is in memory only, or on disk too, or has ended; or, whatever became of
+# the context, the worker does not serve it.
+Holding = Literal["memory", "disk", "left", "abandoned"]
+_FREED = ("left", "abandoned")
+
+
+class Orders(msgspec.Struct):
+    """The answer to a worker's beat."""
+
+    # By the ids of the services.
+    settings: dict[str, dict[str, Any]]
+    # The keys of seats that are not this worker's, or no longer.
+    void: list[str]
+    workers: list[str]
+
+
+class Overview(msgspec.Struct):
+    settings: dict[str, Any]
+    # Those that answer, and how many Dask knows of.
+    workers: list[str]
+    members: int
+    # The smallest among the workers that answer.
+    memory_limit: int | None
+    # Whether the ids under --data-dir are known, and those of them that have no seat.
+    listed: bool
+    unseated: list[Name]
+
+
+class Roll(msgspec.Struct):
+    """One tenant's contexts, by id."""
+
+    # With their workers.
+    seated: dict[str, str]
+    stored: list[str]
+    lost: list[str]
+
+
+class Directory(SchedulerPlugin):
+    name = HANDLER
+    idempotent = True
+
+    async def start(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._services: dict[str, Seats] = {}
+        self._surveys: dict[str, asyncio.Task[None]] = {}
+        self._listed: set[str] = set()
+        self._silence: Counter[str] = Counter()
+        self._room: dict[str, int] = {}
+        self._evicted: dict[str, set[str]] = {}
+        self._reports: dict[str, dict[str, tuple[float, bytes]]] = {}
+        self._ticking = asyncio.create_task(self._keep_ticking())
+        scheduler.handlers[HANDLER] = handler_for(self)
+
+    async def close(self) -> None:
+        for task in (self._ticking, *self._surveys.values()):
+            task.cancel()
+
+    def remove_worker(self, scheduler: Any, worker: str, **_: Any) -> None:
+        self._silence.pop(worker, None)
+        self._room.pop(worker, None)
+        self._evicted.pop(worker, None)
+        for seats in self._services.values():
+            for seat in [seat for seat in seats.by_key.values() if seat.worker == worker]:
+                seats.lose(seat, time.monotonic())
+                self._release(seat)
+
+    @remote
+    async def join(self, service: str, settings: dict[str, Any], overrules: bool) -> dict[str, Any]:
+        """A front end's first call. Gives the settings that were in force."""
+        seats = self._services.setdefault(service, Seats(settings))
+        before = seats.settings
+        if overrules:
+            seats.settings = settings
+        if not settings["data_dir"]:
+            self._listed.add(service)
+        return before
+
+    @remote
+    async def overview(self, service: str) -> Overview:
+        seats = self._seats(service)
+        unseated = [name for name in seats.stored if name not in seats.by_name]
+        workers, members = self._answering(), len(self._scheduler.workers)
+        limits = [seats.settings["memory_limit"], *(self._room[worker] for worker in workers)]
+        memory_limit = min(filter(None, limits), default=None)
+        return Overview(seats.settings, workers, members, memory_limit, service in self._listed, unseated)
+
+    @remote
+    async def find(self, service: str, name: Name) -> Seat | None:
+        seats = self._listed_seats(service)
+        seat = seats.by_name.get(name)
+        if seat and name in seats.stored and self._silence[seat.worker] > _EVICTED_TICKS and self._answering():
+            # Its lease has run out, so it has stopped serving the context even if it still runs.
+            self._evicted.setdefault(seat.worker, set()).add(seat.key)
+            seats.free(seat)
+            self._release(seat)
+        return seats.find(name, self._choose, time.monotonic())
+
+    @remote
+    async def claim(self, service: str, tenant: str, context: str | None, retry_key: str | None) -> Seat:
+        return self._listed_seats(service).claim(tenant, context, retry_key, self._choose, time.monotonic())
+
+    @remote
+    async def forget(self, service: str, name: Name) -> None:
+        """Deletes a context that was lost."""
+        self._seats(service).lost.pop(name, None)
+
+    @remote
+    async def roll(self, service: str, tenant: str) -> Roll:
+        seats = self._listed_seats(service)
+        seated = {name.context: seat.worker for name, seat in seats.by_name.items() if name.tenant == tenant}
+        return Roll(seated, *([n.context for n in names if n.tenant == tenant] for names in (seats.stored, seats.lost)))
+
+    @remote
+    async def compare(self, group: str, front_end: str, report: bytes) -> list[tuple[float, bytes]]:
+        """The latest report of each front end that shares a port with this one, and its age."""
+        now, reports = time.monotonic(), self._reports.setdefault(group, {})
+        reports[front_end] = now, report
+        return [(now - when, report) for when, report in reports.values()]
+
+    @remote
+    async def beat(self, worker: str, room: int, changes: dict[str, Holding]) -> Orders:
+        evicted = self._evicted.get(worker, set())
+        evicted -= {key for key, holding in changes.items() if holding in _FREED}
+        void = [*evicted, *(key for key, holding in changes.items() if not self._note(worker, key, holding))]
+        if worker in self._scheduler.workers:
+            self._silence[worker], self._room[worker] = 0, room
+            self._survey_by(worker)
+        else:
+            raise UnavailableError("the scheduler does not know this worker.")
+        return Orders({service: seats.settings for service, seats in self._services.items()}, void, self._answering())
+
+    def _note(self, worker: str, key: str, holding: Holding) -> bool:
+        """False if the worker claims a seat that is not its own."""
+        for seats in self._services.values():
+            if (seat := seats.by_key.get(key)) is not None and seat.worker == worker:
+                if holding == "disk":
+                    seats.stored.add(seat.name)
+                elif seat.taken and holding != "abandoned":  # a new actor has yet to look at the disk
+                    seats.stored.discard(seat.name)
+                if holding in _FREED:
+                    seats.free(seat)
+                    self._release(seat)
+                elif not seat.taken:
+                    seat.taken = True
+                    self._scheduler.client_desires_keys([key], _HOLDER)
+                return True
+        return holding in _FREED
+
+    def _release(self, seat: Seat) -> None:
+        if seat.taken and _HOLDER in self._scheduler.clients:
+            self._scheduler.client_releases_keys([seat.key], _HOLDER)
+
+    def _seats(self, service: str) -> Seats:
+        if service not in self._services:
+            raise UnavailableError("the scheduler has just restarted, and nothing ran; try again shortly.")
+        return self._services[service]
+
+    def _listed_seats(self, service: str) -> Seats:
+        seats = self._seats(service)
+        if service not in self._listed:
+            raise UnavailableError("no worker has read --data-dir yet, and nothing ran; try again shortly.")
+        return seats
+
+    def _answering(self) -> list[str]:
+        return sorted(worker for worker, ticks in self._silence.items() if ticks <= _QUIET_TICKS)
+
+    def _choose(self, wanted: str | None) -> str:
+        # A worker that Dask has paused, for lack of memory, would not start an actor.
+        workers = [w for w in self._answering() if self._scheduler.workers[w].status == Status.running]
+        if not workers:
+            raise UnavailableError("the cluster has no worker that takes work, and nothing ran; try again shortly.")
+        return wanted if wanted in workers else min(workers, key=self._load)
+
+    def _load(self, worker: str) -> float:
+        """Contexts for each thread, with a busy or full worker's counting for up to three times as much."""
+        state = self._scheduler.workers[worker]
+        contexts = 1 + sum(seats.per_worker[worker] for seats in self._services.values())
+        busy = min(state.metrics.get("cpu", 0) / 100 / state.nthreads, 0.9)
+        full = state.metrics.get("memory", 0) / state.memory_limit if state.memory_limit else 0
+        return float(contexts / state.nthreads * (1 + busy + full))
+
+    def _survey_by(self, worker: str) -> None:
+        for service in self._services.keys() - self._listed:
+            if service not in self._surveys or self._surveys[service].done():
+                self._surveys[service] = asyncio.create_task(self._survey(service, worker))
+
+    async def _survey(self, service: str, worker: str) -> None:
+        """Once, before any context is seated: it also clears away files that are half written."""
+        try:
+            found = await ask(self._scheduler.rpc(worker), survey, service, patience_s=None)
+        except (NoAnswerError, UnavailableError):
+            await asyncio.sleep(LEASE_S)  # the worker has logged why
+        else:
+            self._services[service].stored.update(found)
+            self._listed.add(service)
+
+    async def _keep_ticking(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT_S)
+            self._silence.update(list(self._silence))
+            for seats in self._services.values():
+                seats.tidy(time.monotonic())

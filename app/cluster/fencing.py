@@ -1,0 +1,60 @@
+"""Keeps a worker that has lost a durable context, and does not know yet, from writing its file.
+
+A lock would not do, since a frozen worker never lets go of one. A new owner writes its token beside the file,
+removes the file's unfinished writes, and only then reads. A writer checks the token between finishing its copy and
+moving it into place. So a former owner's write lands before the new owner reads, or fails the check, or finds its
+copy gone.
+"""
+
+import contextlib
+import secrets
+
+from tapewire.app.storage.disks import PARTIAL
+from tapewire.app.storage.reading import Contents
+from tapewire.app.storage.store import Shelf, Store, folder_of
+from tapewire.app.storage.threads import off_loop
+from tapewire.wire.errors import AbortedError
+
+_OWNER = ".owner"
+
+
+class FencedStore(Store):
+    def contexts(self, tenant: str) -> Shelf:
+        return _FencedShelf(self._disk, self._pool, folder_of(tenant, "context"), "context")
+
+
+class _FencedShelf(Shelf):
+    """Each serves one life of one context, which it takes over at its first read or write."""
+
+    _token: bytes | None = None
+
+    async def read(self, name: str) -> Contents:
+        await self._on_disk(self._take_over, name)
+        return await super().read(name)
+
+    async def remove(self, name: str) -> None:
+        await self._on_disk(self._before_change, name)
+        await super().remove(name)
+        with contextlib.suppress(OSError):
+            await off_loop(self._disk.remove, self._path(name, _OWNER))
+
+    def _before_change(self, name: str) -> None:
+        if self._token is None:  # a new context, whose id no other worker has a seat for
+            self._write_token(name)
+        with contextlib.suppress(FileNotFoundError), self._disk.open(self._path(name, _OWNER)) as file:
+            if file.read() == self._token:
+                return
+        raise AbortedError("another worker has taken it over, so this one's changes are not kept.")
+
+    def _take_over(self, name: str) -> None:
+        self._write_token(name)
+        own = self._path(name).rpartition("/")[2]
+        for entry in self._disk.entries(self._folder):
+            if entry.name.startswith(own) and entry.name.endswith(PARTIAL):
+                with contextlib.suppress(FileNotFoundError):
+                    self._disk.remove(f"{self._folder}/{entry.name}")
+
+    def _write_token(self, name: str) -> None:
+        token = secrets.token_hex(16).encode()
+        self._disk.write(self._path(name, _OWNER), [token])
+        self._token = token

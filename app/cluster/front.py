@@ -1,0 +1,169 @@
+"""A front end: the ordinary gate, then a switch that sends each request to where its state is."""
+
+import asyncio
+import contextlib
+import dataclasses
+import hashlib
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import msgspec
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tapewire.app.cluster.calls import NoAnswerError
+from tapewire.app.cluster.directory import Directory
+from tapewire.app.cluster.link import Link
+from tapewire.app.cluster.membership import Membership
+from tapewire.app.cluster.relay import Relay
+from tapewire.app.cluster.seats import Name, Seat
+from tapewire.app.cluster.views import Views
+from tapewire.app.http.application import Application, create_app, cut_short
+from tapewire.app.http.exchange import Exchange
+from tapewire.app.http.gate import refuse
+from tapewire.app.settings import Settings
+from tapewire.wire import commands, replies
+from tapewire.wire.errors import TapewireError, UnavailableError
+
+CONTEXTS = "/v1/contexts"
+# Any worker can serve these, since they all share --data-dir.
+_ON_ANY_WORKER = ("/v1/saves",)
+# For finding a worker that takes the request. With the link's own watch, no caller waits five seconds on a dead one.
+_REACH_S = 4.0
+_RETRY_S = 0.02
+
+# Gives a seat, or the address of a worker; or None, and the front end's own routes answer.
+Locate = Callable[[], Awaitable[Seat | str | None]]
+
+
+def create_front_end(settings: Settings, group: str | None = None) -> tuple[Application, Membership]:
+    """Its own service has no contexts, and only evaluates formulas. Front ends on one port share a `group`."""
+    app = create_app(dataclasses.replace(settings, data_dir=""))
+    membership = Membership(settings)
+    views = Views(app, membership, group)
+    own_lifespan = app.router.lifespan_context
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: Any) -> AsyncIterator[None]:
+        async with own_lifespan(app):
+            await views.start()
+            try:
+                yield
+            finally:
+                await membership.leave()
+
+    app.router.lifespan_context = lifespan
+    app.add_middleware(Switch, app, membership, views)
+    return app, membership
+
+
+class Switch:
+    def __init__(self, routes: ASGIApp, app: Application, membership: Membership, views: Views) -> None:
+        self._routes = routes
+        self._app = app
+        self._membership = membership
+        self._views = views
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._routes(scope, receive, send)
+            return
+        app, path, method = self._app, scope["path"], scope.get("method")
+        relay = Relay(scope, receive, send, app.traffic, app.settings.max_body_bytes)
+        try:
+            if path.startswith(f"{CONTEXTS}/"):
+                served = await self._to_context(relay, send)
+            elif path == CONTEXTS and method == "POST":
+                served = await self._create(relay, send)
+            elif path.startswith(_ON_ANY_WORKER):
+                served = await self.forward(relay, self._any_worker)
+            else:
+                served = method in ("GET", "HEAD") and await self._views.serve(scope, receive, send)
+        except TapewireError as error:
+            if not relay.replied:  # otherwise the connection closes, which tells the caller that the reply is cut
+                await refuse(scope, send, error)
+            return
+        except asyncio.CancelledError:
+            if relay.replied or not app.traffic.draining:
+                raise
+            await refuse(scope, send, cut_short(app.settings))
+            return
+        if not served:
+            await self._routes(scope, relay.receive, send)
+
+    async def forward(self, relay: Relay, locate: Locate) -> bool:
+        """False if `locate` finds nothing. A request is tried again only while it is known not to have run."""
+        await relay.begin()
+        deadline = asyncio.get_running_loop().time() + _REACH_S
+        while (reached := await self._reach(locate, deadline)) is not None:
+            link, seat = reached
+            if await relay.attempt(link, seat.key if seat else None):
+                return True
+            if seat is not None:
+                self._membership.forget(seat.name)
+            await asyncio.sleep(_RETRY_S)
+            if asyncio.get_running_loop().time() > deadline:
+                raise _out_of_reach()
+        return False
+
+    async def _reach(self, locate: Locate, deadline: float) -> tuple[Link, Seat | None] | None:
+        try:
+            async with asyncio.timeout_at(deadline):
+                while (place := await locate()) is not None:
+                    seat = place if isinstance(place, Seat) else None
+                    with contextlib.suppress(NoAnswerError):
+                        link = await self._membership.link(seat.worker if seat else str(place))
+                        if not link.broken:
+                            return link, seat
+                    await asyncio.sleep(_RETRY_S)
+        except TimeoutError:
+            raise _out_of_reach() from None
+        return None
+
+    async def _to_context(self, relay: Relay, send: Send) -> bool:
+        scope, membership = relay.scope, self._membership
+        context, slash, _ = scope["path"][len(CONTEXTS) + 1 :].partition("/")
+        name, deletes = Name(scope["tenant"], context), scope.get("method") == "DELETE" and not slash
+        try:
+            return bool(commands.is_id(context)) and await self.forward(relay, lambda: membership.find(name))
+        except UnavailableError as error:
+            if not (deletes and error.fields.get("lost")):
+                raise
+            await membership.ask_directory(Directory.forget, membership.service, name)
+            await self._exchange(relay, send).reply(replies.Done())
+            return True
+        finally:
+            if deletes:
+                membership.forget(name)
+
+    async def _create(self, relay: Relay, send: Send) -> bool:
+        """The id decides the seat, so it is settled here. The worker does the rest, and keeps the answer."""
+        relay.scope["template"] = CONTEXTS
+        exchange = self._exchange(relay, send)
+        try:
+            options = await exchange.json(commands.NewContext)
+        finally:
+            exchange.close()
+        wanted = None if options.id is None else commands.check_id(options.id, "context id")
+        key = exchange.header(b"idempotency-key")
+        retry_key = None if key is None else hashlib.sha256(key.encode()).hexdigest()[:32]
+
+        async def claim() -> Seat:
+            seat = await self._membership.claim(relay.scope["tenant"], wanted, retry_key)
+            relay.replace_body(msgspec.json.encode(msgspec.structs.replace(options, id=seat.name.context)))
+            return seat
+
+        relay.replace_body(b"")
+        return await self.forward(relay, claim)
+
+    async def _any_worker(self) -> str:
+        if not (workers := (await self._membership.overview()).workers):
+            raise _out_of_reach()
+        return random.choice(workers)
+
+    def _exchange(self, relay: Relay, send: Send) -> Exchange:
+        return Exchange(self._app.service, self._app.traffic, relay.scope, relay.receive, send)
+
+
+def _out_of_reach() -> UnavailableError:
+    return UnavailableError("the worker for this request does not answer, and ran nothing of it; try again shortly.")

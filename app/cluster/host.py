@@ -1,0 +1,90 @@
+"""A service's part on one worker: an ordinary `Service`, and the ordinary endpoints over it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from starlette.types import Message, Receive, Scope, Send
+
+from tapewire.app.cluster.fencing import FencedStore
+from tapewire.app.cluster.seats import Name
+from tapewire.app.http.application import create_app
+from tapewire.app.http.logs import REQUEST_ID
+from tapewire.app.service import Resident, Service, Tenant
+from tapewire.app.settings import Settings
+from tapewire.wire.errors import TapewireError, UnavailableError
+
+_log = logging.getLogger("tapewire")
+
+
+class _LeasedTenant(Tenant):
+    def __init__(self, service: "_HostedService", name: str) -> None:
+        super().__init__(service, name)
+        self._has_lease = service.has_lease
+
+    def find(self, name: str) -> Resident:
+        resident = super().find(name)
+        if resident.keeper is not None and not self._has_lease():
+            raise UnavailableError(
+                f"the worker of {name!r} has lost touch with the scheduler, which may have moved the context. "
+                "Nothing ran; try again shortly."
+            )
+        return resident
+
+
+class _HostedService(Service):
+    def __init__(self, settings: Settings, has_lease: Callable[[], bool]) -> None:
+        super().__init__(settings)
+        self.has_lease = has_lease
+        self._store = FencedStore(settings.data_dir, self.pool) if settings.data_dir else None
+        # The directory knows which ids are stored, and each comes back as it is given a seat.
+        self.listed = self.ready = True
+
+    def tenant(self, name: str = "") -> Tenant:
+        if name not in self.tenants:
+            self.tenants[name] = _LeasedTenant(self, name)
+        return self.tenants[name]
+
+
+class Host:
+    def __init__(self, settings: Settings, has_lease: Callable[[], bool]) -> None:
+        self.app = create_app(settings)
+        self.service = self.app.service = _HostedService(settings, has_lease)
+        self._janitor = asyncio.create_task(self.service.keep_tidy(), name="janitor")
+
+    def adopt(self, settings: Settings) -> None:
+        """A context keeps the caps that it started with."""
+        self.service.settings = self.app.settings = settings
+        self.service.pool.limit = settings.memory_limit
+
+    async def survey(self) -> list[Name]:
+        try:
+            return [Name(*found) for found in await self.service.store.survey()]
+        except TapewireError as error:
+            _log.error("%s", error.detail)
+            raise UnavailableError(error.detail) from None
+
+    async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The front end's gate has admitted the request, and needs two facts for its log and figures."""
+
+        async def send_with_facts(message: Message) -> None:
+            if "status" in message:
+                message["facts"] = {name: scope[name] for name in ("template", "problem") if name in scope}
+            await send(message)
+
+        scope["header_values"] = dict(scope["headers"])
+        held_id = [scope["request_id"]]
+        REQUEST_ID.set(held_id)
+        in_flight, counted = self.app.traffic.requests_by_tenant, scope["type"] == "http"
+        in_flight[scope["tenant"]] += counted
+        try:
+            await self.app.router(scope, receive, send_with_facts)
+        finally:
+            in_flight[scope["tenant"]] -= counted
+            held_id.clear()
+
+    async def close(self) -> None:
+        """Saves the durable contexts, as SIGTERM does."""
+        self.app.traffic.draining = True
+        self._janitor.cancel()
+        await self.service.close()

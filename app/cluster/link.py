@@ -1,0 +1,166 @@
+"""One Dask comm between a front end and a worker, which carries all their requests as ASGI messages.
+
+An actor call would hold a connection for as long as a read waits, and could tell the worker neither of a
+disconnect nor of a slow reader.
+"""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import msgpack
+from starlette.types import Message
+
+LINK_HANDLER = "tapewire-link"
+_TICK_S = 0.25
+# Counted in ticks, so that a front end that was itself held up does not blame the worker.
+_SILENT_TICKS = 14
+# A long message goes in pieces, which lets other requests and the ticks pass between them.
+_PIECE_BYTES = 256 << 10
+_WINDOW_BYTES = 2 << 20
+_ITEM_BYTES = 256
+
+_MESSAGE, _PIECE, _LAST_PIECE, _CREDIT, _END = range(5)
+_encode, _decode = msgpack.Encoder().encode, msgpack.Decoder().decode
+
+
+class Pipe:
+    """One request or WebSocket. A sender waits while the other end has a window's worth unread."""
+
+    def __init__(self, link: "Link", number: int) -> None:
+        # Whether the other end has closed it, or the link has broken.
+        self.ended = False
+        self._link = link
+        self._number = number
+        self._inbox: deque[tuple[int, Any]] = deque()
+        self._pieces: list[bytes] = []
+        self._unread = self._uncredited = 0
+        self._arrival = asyncio.Event()
+        self._credit = asyncio.Event()
+        self._sending = asyncio.Lock()
+
+    async def send(self, message: Message) -> None:
+        """Once the pipe has ended, it does nothing."""
+        data = _encode(message)
+        async with self._sending:
+            for start in range(0, len(data), _PIECE_BYTES):
+                while self._unread > _WINDOW_BYTES and not self.ended:
+                    self._credit.clear()
+                    await self._credit.wait()
+                if self.ended:
+                    return
+                piece = memoryview(data)[start : start + _PIECE_BYTES]
+                kind = _PIECE if start + len(piece) < len(data) else _LAST_PIECE if start else _MESSAGE
+                self._unread += len(piece) + _ITEM_BYTES
+                self._link.post(self._number, kind, piece)
+
+    async def receive(self) -> Message | None:
+        """None once the pipe has ended, and all that came before has been read."""
+        while True:
+            while not self._inbox:
+                if self.ended:
+                    return None
+                self._arrival.clear()
+                await self._arrival.wait()
+            kind, data = self._inbox.popleft()
+            self._uncredited += len(data) + _ITEM_BYTES
+            if self._uncredited > _WINDOW_BYTES // 4:
+                self._link.post(self._number, _CREDIT, self._uncredited)
+                self._uncredited = 0
+            if kind != _MESSAGE:
+                self._pieces.append(data)
+                if kind == _PIECE:
+                    continue
+                data, self._pieces = b"".join(self._pieces), []
+            message: Message = _decode(data)
+            return message
+
+    def close(self) -> None:
+        if self._link.pipes.pop(self._number, None) is not None and not self.ended:
+            self._link.post(self._number, _END, None)
+        self.deliver(_END, None)
+
+    def deliver(self, kind: int, data: Any) -> None:
+        if kind == _CREDIT:
+            self._unread -= data
+            self._credit.set()
+        elif kind == _END:
+            self.ended = True
+            self._credit.set()
+            self._arrival.set()
+        else:
+            self._inbox.append((kind, data))
+            self._arrival.set()
+
+
+class Link:
+    def __init__(self, comm: Any, accept: Callable[[Pipe], None] | None = None) -> None:
+        """The worker's end has `accept`, and ticks. The front end's opens pipes, and listens for the ticks."""
+        self.pipes: dict[int, Pipe] = {}
+        self.broken = False
+        self._comm = comm
+        # Encoding in a thread could change the order of writes.
+        comm.allow_offload = False
+        self._accept = accept
+        self._last_number = self._silence = 0
+        self._outbox: list[tuple[int, int, Any]] = []
+        self._posted = asyncio.Event()
+
+    def open(self) -> Pipe:
+        """The caller sends on it at once, since pipes are known by their rising numbers."""
+        self._last_number += 1
+        pipe = self.pipes[self._last_number] = Pipe(self, self._last_number)
+        if self.broken:
+            pipe.deliver(_END, None)
+        return pipe
+
+    def post(self, number: int, kind: int, data: Any) -> None:
+        if not self.broken:
+            self._outbox.append((number, kind, data))
+            self._posted.set()
+
+    async def run(self) -> None:
+        """Returns when the comm has closed, or the worker has fallen silent."""
+        tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._tick())]
+        try:
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                with contextlib.suppress(OSError):
+                    task.result()
+        finally:
+            self.broken = True
+            for task in tasks:
+                task.cancel()
+            self._comm.abort()
+            for pipe in self.pipes.values():
+                pipe.deliver(_END, None)
+
+    async def _read(self) -> None:
+        while True:
+            items = _decode(await self._comm.read())
+            self._silence = 0
+            for number, kind, data in items:
+                if number > self._last_number and self._accept is not None:
+                    self._last_number = number
+                    self.pipes[number] = Pipe(self, number)
+                    self._accept(self.pipes[number])
+                if (pipe := self.pipes.get(number)) is not None:
+                    pipe.deliver(kind, data)
+
+    async def _write(self) -> None:
+        """All that was posted in one turn of the loop goes in one write."""
+        while True:
+            await self._posted.wait()
+            self._posted.clear()
+            items, self._outbox = self._outbox, []
+            await self._comm.write(_encode(items))
+            del items
+
+    async def _tick(self) -> None:
+        while self._silence < _SILENT_TICKS:
+            await asyncio.sleep(_TICK_S)
+            if self._accept is None:
+                self._silence += 1
+            else:
+                self._posted.set()

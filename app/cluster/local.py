@@ -1,0 +1,167 @@
+"""`--workers N`: a scheduler, N workers and several front ends on this machine, under one supervising process.
+
+Every child ends by itself when the supervisor is gone, so not even SIGKILL leaves one behind.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import multiprocessing
+import os
+import secrets
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import dask
+from distributed import LocalCluster, WorkerPlugin
+from distributed.security import Security
+
+from tapewire.app.cluster.calls import NoAnswerError, ask
+from tapewire.app.cluster.errands import save_and_stop
+from tapewire.app.cluster.logs import adopt_dask_logs
+from tapewire.app.http.logs import logging_to_stderr
+from tapewire.app.process import apply_settings
+from tapewire.app.settings import Settings
+
+_log = logging.getLogger("tapewire")
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_POLL_S = 0.05
+_RESTART_S = 1.0
+_LOOPBACK = "127.0.0.1"
+_DASK_CONFIG: dict[str, Any] = {
+    "distributed.admin.event-loop": "uvloop",
+    "distributed.worker.profile.enabled": False,
+    "distributed.scheduler.worker-ttl": "60s",
+    # Nothing uses Dask's web routes here, and they would need no key.
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+    # The service keeps its own limit, and has nothing that Dask could spill.
+    **{f"distributed.worker.memory.{step}": False for step in ("target", "spill", "pause", "terminate")},
+    # Dask would have glibc hand each freed block back at once; `reclaiming` does that at better moments.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+}
+
+
+class _Supervised(WorkerPlugin):
+    def setup(self, worker: Any) -> None:
+        self._logging = contextlib.ExitStack()
+        self._logging.enter_context(logging_to_stderr())
+        adopt_dask_logs()
+        # Ctrl-C and systemd signal every process. A worker must wait until the supervisor has had it save.
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+
+    def teardown(self, worker: Any) -> None:
+        self._logging.close()
+
+
+class _FrontEnd:
+    def __init__(self, settings: Settings, listener: socket.socket, group: str) -> None:
+        spawning = multiprocessing.get_context("spawn")
+        self._pipe, theirs = spawning.Pipe()
+        self.process: BaseProcess = spawning.Process(target=_serve_front_end, args=(settings, listener, group, theirs))
+        self.process.start()
+        theirs.close()
+
+    @property
+    def serves(self) -> bool:
+        return self._pipe.poll() and self.process.is_alive()
+
+
+def _serve_front_end(settings: Settings, listener: socket.socket, group: str, supervisor: Connection) -> None:
+    def end_with_supervisor() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            supervisor.recv_bytes()
+        os._exit(1)
+
+    threading.Thread(target=end_with_supervisor, daemon=True).start()
+    from tapewire.app.cluster.serving import FrontEndServer
+
+    apply_settings(settings)
+    with logging_to_stderr():
+        FrontEndServer(settings, lambda _: supervisor.send_bytes(b""), group).run([listener])
+
+
+def serve_locally(settings: Settings, announce: Callable[[str], None]) -> None:
+    adopt_dask_logs()
+    # The front ends listen. They share this one socket, so a connection never waits on one that has died.
+    with socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind((settings.host, settings.port))
+        except OSError as error:
+            raise SystemExit(f"tapewire serve: error: cannot listen on port {settings.port}: {error}.") from None
+        with tempfile.TemporaryDirectory(prefix="tapewire-") as scratch, dask.config.set(_DASK_CONFIG):
+            asyncio.run(_supervise(settings, listener, scratch, announce))
+
+
+async def _supervise(
+    settings: Settings, listener: socket.socket, scratch: str, announce: Callable[[str], None]
+) -> None:
+    stopping = asyncio.Event()
+    for number in _SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    share = settings.memory_limit // settings.workers
+    security = Security()
+    async with LocalCluster(
+        n_workers=0,
+        threads_per_worker=max(1, settings.threads // settings.workers),
+        memory_limit=0,
+        host=_LOOPBACK,
+        scheduler_port=0,
+        dashboard_address=f"{_LOOPBACK}:0",
+        worker_dashboard_address=f"{_LOOPBACK}:0",
+        scheduler_kwargs={"dashboard": False},
+        security=security if security.require_encryption else None,
+        local_directory=scratch,
+        silence_logs=logging.WARNING,
+        plugins=[_Supervised()],
+        asynchronous=True,
+    ) as cluster:
+        _log.info("started a local cluster", extra={"fields": {"scheduler": cluster.scheduler_address}})
+        count, group = max(2, settings.workers // 2), secrets.token_hex(8)
+        threads = max(1, settings.threads // count)
+        own = dataclasses.replace(settings, scheduler=cluster.scheduler_address, threads=threads, memory_limit=share)
+        front_ends = [_FrontEnd(own, listener, group) for _ in range(count)]
+        try:
+            cluster.scale(settings.workers)
+            while not stopping.is_set() and not all(front_end.serves for front_end in front_ends):
+                if not all(front_end.process.is_alive() for front_end in front_ends):
+                    raise SystemExit("tapewire serve: error: a front end failed to start.")
+                await asyncio.sleep(_POLL_S)
+            announce(settings.url(listener.getsockname()[1]))
+            while not await _is_set_within(stopping, _RESTART_S):
+                for i, front_end in enumerate(front_ends):
+                    if not front_end.process.is_alive():
+                        _log.warning("a front end ended with %s; starting another", front_end.process.exitcode)
+                        front_ends[i] = _FrontEnd(own, listener, group)
+        finally:
+            await _stop(front_ends, cluster.scheduler, settings.shutdown_timeout_s)
+
+
+async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)
+    return event.is_set()
+
+
+async def _stop(front_ends: list[_FrontEnd], scheduler: Any, patience_s: float) -> None:
+    """The workers save before Dask closes them, which would give them only a few seconds."""
+    for front_end in front_ends:
+        front_end.process.terminate()
+    for front_end in front_ends:
+        await asyncio.to_thread(front_end.process.join, patience_s + 5)
+        front_end.process.kill()
+
+    async def save(worker: str) -> None:
+        with contextlib.suppress(NoAnswerError):
+            await ask(scheduler.rpc(worker), save_and_stop, patience_s=2 * patience_s + 30)
+
+    await asyncio.gather(*map(save, list(scheduler.workers)))

@@ -1,0 +1,191 @@
+"""A front end's hold on the cluster: its Dask client, its links to workers, and the seats that it has met.
+
+All of it is a cache. A front end that starts with none of it serves the same.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Concatenate, TypeVar
+
+import distributed
+from distributed.comm.core import connect
+
+from tapewire.app.cluster.actors import ContextActor
+from tapewire.app.cluster.calls import PATIENCE_S, NoAnswerError, ask
+from tapewire.app.cluster.directory import Directory, Overview
+from tapewire.app.cluster.link import LINK_HANDLER, Link
+from tapewire.app.cluster.seats import Name, Seat
+from tapewire.app.cluster.sharing import service_id, shared_part
+from tapewire.app.cluster.station import Station
+from tapewire.app.settings import Settings, flag_of
+from tapewire.wire.errors import TapewireError, UnavailableError
+
+T = TypeVar("T")
+
+_log = logging.getLogger("tapewire")
+_CONNECT_S = 10.0
+# Dask tries a refused connection again for this long, and a dead worker refuses.
+_REFUSED_S = 1.0
+# Workers import the service when they get the plugin.
+_INSTALL_S = 30.0
+_WATCH_S = 1.0
+_MAX_KNOWN_SEATS = 100_000
+# An actor starts ahead of the tasks of others who use the cluster.
+_PRIORITY = 1000
+
+
+class JoinError(Exception):
+    """Its text is for the operator."""
+
+
+class Membership:
+    def __init__(self, settings: Settings) -> None:
+        self._address = settings.scheduler
+        self._shared = shared_part(settings)
+        self.service = service_id(self._shared)
+        self._client: Any = None
+        self._seats: dict[Name, Seat] = {}
+        self._links: dict[str, asyncio.Task[Link]] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def join(self) -> None:
+        before = await self._connect(overrules=True)
+        if changed := [flag_of(name) for name, value in self._shared.items() if before.get(name) != value]:
+            _log.warning("this front end changes %s for the whole service", ", ".join(changed))
+        self.spawn(self._keep_joined())
+
+    async def leave(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._disconnect()
+
+    async def ask_directory(self, function: Callable[Concatenate[Any, ...], Awaitable[T]], *arguments: Any) -> T:
+        try:
+            return await ask(self._client.scheduler, function, *arguments)
+        except (NoAnswerError, AttributeError):  # a client that has closed has no scheduler
+            raise UnavailableError("the scheduler does not answer, and nothing ran; try again shortly.") from None
+
+    async def ask_worker(
+        self, worker: str, function: Callable[Concatenate[Any, ...], Awaitable[T]], *arguments: Any
+    ) -> T:
+        """`function` is `remote`, and is given the worker's `Station` first. Raises NoAnswerError."""
+        return await ask(self._client.rpc(worker), function, *arguments)
+
+    async def overview(self) -> Overview:
+        return await self.ask_directory(Directory.overview, self.service)
+
+    async def find(self, name: Name) -> Seat | None:
+        if (seat := self._seats.get(name)) is None:
+            seat = await self.ask_directory(Directory.find, self.service, name)
+            if seat is not None:
+                await self._occupy(seat)
+        return seat
+
+    async def claim(self, tenant: str, context: str | None, retry_key: str | None) -> Seat:
+        seat = await self.ask_directory(Directory.claim, self.service, tenant, context, retry_key)
+        await self._occupy(seat)
+        return seat
+
+    def forget(self, name: Name) -> None:
+        self._seats.pop(name, None)
+
+    async def link(self, worker: str) -> Link:
+        """Raises NoAnswerError."""
+        if (opening := self._links.get(worker)) is None:
+            opening = self._links[worker] = self.spawn(self._open_link(worker))
+        return opening.result() if opening.done() else await asyncio.shield(opening)
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """A task that ends when the front end does."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and not isinstance(error := task.exception(), NoAnswerError | None):
+            _log.error("a task of the front end failed", exc_info=error)
+
+    async def _occupy(self, seat: Seat) -> None:
+        """Front ends that race submit the same key, and so start one actor. The directory holds it from then on."""
+        if not seat.taken:
+            placing = {"key": seat.key, "workers": [seat.worker], "priority": _PRIORITY}
+            future = self._client.submit(ContextActor, self.service, *seat.name, actor=True, **placing)
+            try:
+                with contextlib.suppress(distributed.client.FutureCancelledError):
+                    await distributed.wait(future)  # if it failed, the worker will say that it has no such seat
+            finally:
+                future.release()
+        if len(self._seats) >= _MAX_KNOWN_SEATS:
+            self._seats.clear()
+        self._seats[seat.name] = seat
+
+    async def _open_link(self, worker: str) -> Link:
+        comm = None
+        try:
+            async with asyncio.timeout(PATIENCE_S):
+                comm = await connect(worker, _REFUSED_S, **self._client.connection_args)
+                await comm.write({"op": LINK_HANDLER, "service": self.service})
+                if await comm.read() != b"":
+                    raise ConnectionError("the worker is starting or stopping")
+        except OSError as error:
+            if comm is not None:
+                comm.abort()
+            self._drop(worker)
+            raise NoAnswerError(repr(error)) from None
+        link = Link(comm)
+        self.spawn(self._run_link(worker, link))
+        return link
+
+    async def _run_link(self, worker: str, link: Link) -> None:
+        try:
+            await link.run()
+            _log.warning("lost the link to a worker", extra={"fields": {"worker": worker}})
+        finally:
+            self._drop(worker)
+
+    def _drop(self, worker: str) -> None:
+        del self._links[worker]
+        self._seats = {name: seat for name, seat in self._seats.items() if seat.worker != worker}
+
+    async def _connect(self, overrules: bool) -> dict[str, Any]:
+        try:
+            self._client = distributed.Client(self._address, asynchronous=True, timeout=_CONNECT_S, name="tapewire")
+            await asyncio.wait_for(self._client, 2 * _CONNECT_S)
+        except Exception as error:
+            cause = error.__cause__ or error
+            raise JoinError(
+                f"cannot reach a Dask scheduler at {self._address}: {str(cause) or 'it did not answer'}"
+            ) from None
+        try:
+            await asyncio.wait_for(self._client.register_plugin(Directory()), _INSTALL_S)
+            before = await ask(self._client.scheduler, Directory.join, self.service, self._shared, overrules)
+            with contextlib.suppress(TimeoutError):  # one frozen worker must not keep a front end from starting
+                await asyncio.wait_for(self._client.register_plugin(Station()), _INSTALL_S)
+        except Exception as error:
+            raise JoinError(
+                f"the scheduler at {self._address} and all its workers need this release of Tapewire "
+                f"installed, but setting it up there failed with {error!r}"
+            ) from None
+        return before
+
+    async def _disconnect(self) -> None:
+        with contextlib.suppress(Exception):  # it may never have connected
+            await asyncio.wait_for(self._client.close(), PATIENCE_S)
+
+    async def _keep_joined(self) -> None:
+        """A scheduler that has restarted has forgotten the plugins."""
+        while True:
+            await asyncio.sleep(_WATCH_S)
+            try:
+                await self.overview()
+            except TapewireError:
+                await self._disconnect()
+                try:
+                    await self._connect(overrules=False)
+                except JoinError as error:
+                    _log.error("%s", error)

@@ -1,0 +1,44 @@
+"""Which settings a front end keeps to itself, and which it hands to the workers."""
+
+import dataclasses
+import hashlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from tapewire.app.settings import ACCESS, Settings, default_memory_limit
+
+# These concern a front end's own process and connections. So does all of access: no key leaves a front end.
+_OWN = {
+    *("host", "port", "threads", "log_requests", "scheduler", "workers"),
+    *("max_body_bytes", "max_header_bytes", "max_connections", "max_requests", "stall_timeout_s"),
+}
+_SHARED = [s.name for s in dataclasses.fields(Settings) if s.name not in _OWN and s.metadata["group"] != ACCESS]
+
+
+def shared_part(settings: Settings) -> dict[str, Any]:
+    shared = {name: getattr(settings, name) for name in _SHARED}
+    if settings.data_dir and "://" not in settings.data_dir:
+        shared["data_dir"] = str(Path(settings.data_dir).expanduser().absolute())
+    if settings.memory_limit == default_memory_limit():  # the front end's machine says nothing about a worker's
+        shared["memory_limit"] = None
+    return shared
+
+
+def service_id(shared: dict[str, Any]) -> str:
+    """Front ends with one --data-dir, or with none, are one service. A URL may hold credentials, hence the hash."""
+    return hashlib.sha256(shared["data_dir"].rstrip("/").encode()).hexdigest()[:16]
+
+
+def room_on_worker(dask_memory_limit: int | None) -> int:
+    """Dask pauses a worker at 80% of its memory, and ends it at 95%."""
+    return dask_memory_limit * 3 // 4 if dask_memory_limit else default_memory_limit()
+
+
+def worker_settings(shared: dict[str, Any], threads: int, room: int) -> Settings:
+    own: dict[str, Any] = {
+        "memory_limit": min(shared["memory_limit"] or room, room),
+        "threads": threads,
+        "max_body_bytes": sys.maxsize,
+    }
+    return Settings(**shared | own)

@@ -1,0 +1,185 @@
+"""The worker's plugin. It runs a host for each service, beats to the directory, and takes front ends' links."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Coroutine
+from typing import Any, cast
+
+from distributed import Status, WorkerPlugin, get_worker
+from starlette.types import Message
+
+from tapewire.app.cluster.actors import ContextActor
+from tapewire.app.cluster.calls import HANDLER, NoAnswerError, ask, handler_for, remote
+from tapewire.app.cluster.directory import BEAT_S, LEASE_S, Directory, Holding
+from tapewire.app.cluster.host import Host
+from tapewire.app.cluster.link import LINK_HANDLER, Link, Pipe
+from tapewire.app.cluster.sharing import room_on_worker, worker_settings
+from tapewire.app.http.metrics import Figures, figures_of
+from tapewire.app.http.reclaiming import keep_reclaiming
+from tapewire.app.http.traffic import Traffic
+from tapewire.app.process import apply_settings, tune_interpreter
+from tapewire.app.settings import Settings
+from tapewire.wire.errors import UnavailableError
+from tapewire.wire.replies import ContextSummary
+
+_log = logging.getLogger("tapewire")
+# What a worker says on a pipe before its reply: that it ran nothing, or that it wants the rest of the body.
+MOVED, TAKEN = "tapewire.moved", "tapewire.taken"
+
+
+def current_station() -> "Station":
+    """For a function that Dask runs on a worker. Use the station only on its `loop`."""
+    return cast(Station, get_worker().plugins[HANDLER])
+
+
+class Station(WorkerPlugin):
+    name = HANDLER
+    idempotent = True
+
+    def setup(self, worker: Any) -> None:
+        self.worker = worker
+        self.loop = asyncio.get_running_loop()
+        self.hosts: dict[str, Host] = {}
+        # The addresses of the workers that answer, this one among them.
+        self.workers: list[str] = []
+        self._settings: dict[str, dict[str, Any]] = {}
+        self._actors: dict[str, ContextActor] = {}
+        self._changes: dict[str, Holding] = {}
+        self._beating = asyncio.Lock()
+        self._lease_ends = 0.0
+        self._room = room_on_worker(worker.memory_manager.memory_limit)
+        self._closing: asyncio.Future[Any] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        tune_interpreter()
+        worker.handlers[HANDLER] = handler_for(self)
+        worker.handlers[LINK_HANDLER] = self._take_link
+        self._spawn(self._keep_beating())
+        self._spawn(keep_reclaiming(Traffic()))
+
+    async def teardown(self, worker: Any) -> None:
+        await self.close()
+        for task in self._tasks:
+            task.cancel()
+
+    async def close(self) -> None:
+        """Takes no more requests, and saves the durable contexts. It beats on, so that they stay its own."""
+        self._closing = self._closing or asyncio.gather(*(host.close() for host in self.hosts.values()))
+        await asyncio.shield(self._closing)
+
+    @remote
+    async def summaries(self, service: str, tenant: str) -> list[ContextSummary]:
+        return (await self.host(service)).service.tenant(tenant).held()
+
+    @remote
+    async def figures(self, service: str) -> Figures:
+        host = await self.host(service)
+        return figures_of(host.service, host.app.traffic)
+
+    async def host(self, service: str) -> Host:
+        if service not in self._settings:
+            await self.report()
+        if self._closing is not None or service not in self._settings:
+            raise UnavailableError("the worker is starting or stopping, and ran nothing of this; try again shortly.")
+        if service not in self.hosts:
+            self.hosts[service] = Host(self._apply(service), lambda: time.monotonic() < self._lease_ends)
+        return self.hosts[service]
+
+    async def seat(self, actor: ContextActor, service: str) -> None:
+        """Raises unless the directory confirms that the seat is this worker's."""
+        host = await self.host(service)
+        try:
+            async with self._beating:
+                void = await self._beat({actor.key: "memory"})
+        except NoAnswerError:
+            self._changes[actor.key] = "abandoned"
+            raise
+        if actor.key in void:
+            raise UnavailableError("the seat has been given up.")
+        self._actors[actor.key] = actor
+        actor.start(host)
+
+    def holds(self, actor: ContextActor) -> bool:
+        """A station that closes ends its contexts, which the directory must not take for deletions."""
+        return actor.key in self._actors and self._closing is None
+
+    def note(self, actor: ContextActor, holding: Holding) -> None:
+        self._changes[actor.key] = holding
+        if holding in ("left", "abandoned"):
+            del self._actors[actor.key]
+
+    async def report(self) -> None:
+        """What the directory does not hear now, it hears with a later beat."""
+        with contextlib.suppress(NoAnswerError, UnavailableError):
+            async with self._beating:
+                await self._beat({})
+
+    async def _beat(self, more: dict[str, Holding]) -> list[str]:
+        sent, changes = time.monotonic(), dict(self._changes)
+        orders = await ask(self.worker.scheduler, Directory.beat, self.worker.address, self._room, changes | more)
+        self._changes = {key: holding for key, holding in self._changes.items() if changes.get(key) != holding}
+        for key in orders.void:
+            if (actor := self._actors.get(key)) is not None:
+                self.note(actor, "abandoned")
+                actor.evict()
+        self._lease_ends, self.workers = sent + LEASE_S, orders.workers
+        before, self._settings = self._settings, orders.settings
+        for service, host in self.hosts.items():
+            if before[service] != self._settings[service]:
+                host.adopt(self._apply(service))
+        return orders.void
+
+    def _apply(self, service: str) -> Settings:
+        settings = worker_settings(self._settings[service], self.worker.state.nthreads, self._room)
+        apply_settings(settings)
+        return settings
+
+    async def _keep_beating(self) -> None:
+        while True:
+            for actor in list(self._actors.values()):
+                actor.tidy()
+            await self.report()
+            await asyncio.sleep(BEAT_S if self.workers else BEAT_S / 10)
+
+    async def _take_link(self, comm: Any, service: str) -> Any:
+        host = await self.host(service)
+        await comm.write(b"")
+        await Link(comm, lambda pipe: self._spawn(self._serve(host, pipe))).run()
+        return Status.dont_reply
+
+    async def _serve(self, host: Host, pipe: Pipe) -> None:
+        try:
+            if (opening := await pipe.receive()) is None:
+                return
+            scope, key, early = opening["scope"], opening["key"], [opening.pop("first")]
+            server = host if key is None else self._actors.get(key)
+            if server is None or self._closing is not None:
+                await pipe.send({"type": MOVED})
+                return
+            if early[0].get("more_body"):
+                await pipe.send({"type": TAKEN})
+
+            async def receive() -> Message:
+                if early:
+                    first: Message = early.pop()
+                    return first
+                return await pipe.receive() or {"type": f"{scope['type']}.disconnect"}
+
+            async def send(message: Message) -> None:
+                # A closing service tells those who wait that their context is deleted, which it is not.
+                if self._closing is None:
+                    await pipe.send(message)
+                else:
+                    pipe.close()
+
+            await server.serve(scope, receive, send)
+        except Exception:
+            _log.exception("a relayed request failed")
+        finally:
+            pipe.close()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,156 @@
+"""The routes that describe the whole service, and so ask the directory and every worker."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import secrets
+from typing import Any
+
+from msgspec import msgpack
+from starlette.types import Receive, Scope, Send
+
+from tapewire.app.cluster.calls import NoAnswerError
+from tapewire.app.cluster.directory import Directory
+from tapewire.app.cluster.membership import Membership
+from tapewire.app.cluster.seats import DEFAULT, Name, lost_with_worker
+from tapewire.app.cluster.station import Station
+from tapewire.app.http import metrics
+from tapewire.app.http.application import Application
+from tapewire.app.http.exchange import Exchange
+from tapewire.app.http.operation_routes import limits_of
+from tapewire.app.http.routing import QUERY
+from tapewire.app.http.traffic import shutting_down
+from tapewire.wire import replies
+from tapewire.wire.errors import TapewireError, UnavailableError
+
+_log = logging.getLogger("tapewire")
+# The front end starts to answer after this long even if the cluster is not ready.
+_START_WAIT_S = 5.0
+_LOCAL_START_WAIT_S = 30.0
+_POLL_S = 0.05
+_COMPARE_S = 1.0
+_OWN_GAUGES = ("requests_in_flight", "connections")
+
+
+class Views:
+    def __init__(self, app: Application, membership: Membership, group: str | None) -> None:
+        self._app = app
+        self._membership = membership
+        self._group = group
+        self._id = secrets.token_hex(8)
+        self._routes = {
+            "/v1/contexts": self._contexts,
+            "/v1/limits": self._limits,
+            "/metrics": self._metrics,
+            "/readyz": self._readiness,
+        }
+
+    async def start(self) -> None:
+        if self._group is not None:
+            self._membership.spawn(self._keep_comparing())
+        patience_s = _LOCAL_START_WAIT_S if self._app.settings.workers else _START_WAIT_S
+        if (await asyncio.wait([self._membership.spawn(self._seat_stored())], timeout=patience_s))[1]:
+            _log.warning("the cluster is not ready yet: it has no worker, or is still reading --data-dir")
+
+    async def serve(self, scope: Scope, receive: Receive, send: Send) -> bool:
+        if (handler := self._routes.get(scope["path"])) is None:
+            return False
+        scope["template"] = scope["path"]
+        exchange = Exchange(self._app.service, self._app.traffic, scope, receive, send)
+        exchange.check_query(QUERY.keys() - {"scope"})
+        await handler(exchange)
+        return True
+
+    async def _seat_stored(self) -> None:
+        """Brings durable contexts back before they are asked for."""
+        while True:
+            with contextlib.suppress(TapewireError):
+                overview = await self._membership.overview()
+                if overview.listed and len(overview.workers) >= max(1, self._app.settings.workers, overview.members):
+                    for name in overview.unseated:
+                        await self._membership.find(name)
+                    return
+            await asyncio.sleep(_POLL_S)
+
+    async def _readiness(self, exchange: Exchange) -> None:
+        if exchange.traffic.draining:
+            raise shutting_down()
+        overview = await self._membership.overview()
+        if not overview.workers:
+            raise UnavailableError("the cluster has no worker that answers; try again shortly.")
+        if not overview.listed:
+            raise UnavailableError("no worker has read --data-dir yet; try again shortly.")
+        await exchange.reply(replies.Health("ok"))
+
+    async def _limits(self, exchange: Exchange) -> None:
+        """Those in force, which a later front end may have changed. The memory limit is the smallest worker's."""
+        overview = await self._membership.overview()
+        shared = dict(overview.settings)
+        shared["memory_limit"] = overview.memory_limit or self._app.settings.memory_limit
+        await exchange.reply(limits_of(dataclasses.replace(self._app.settings, **shared)))
+
+    async def _contexts(self, exchange: Exchange) -> None:
+        membership, tenant = self._membership, exchange.scope["tenant"]
+        roll = await membership.ask_directory(Directory.roll, membership.service, tenant)
+        if unseated := [Name(tenant, context) for context in roll.stored if context not in roll.seated]:
+            await asyncio.wait([membership.spawn(self._seat(name)) for name in unseated], timeout=1)
+            roll = await membership.ask_directory(Directory.roll, membership.service, tenant)
+        answers = await self._ask_all(sorted(set(roll.seated.values())), Station.summaries, tenant)
+        found = {DEFAULT: replies.ContextSummary(DEFAULT, False)}
+        silent = UnavailableError("its worker does not answer.").problem()
+        for context in {*roll.stored, *roll.seated}:
+            if roll.seated.get(context) not in answers:
+                found[context] = replies.ContextSummary(context, context in roll.stored, problem=silent)
+        for context in roll.lost:
+            found[context] = replies.ContextSummary(context, False, problem=lost_with_worker(context).problem())
+        for worker, summaries in answers.items():
+            found |= {summary.id: summary for summary in summaries if roll.seated.get(summary.id) == worker}
+        await exchange.reply(replies.ContextList([found[context] for context in sorted(found)]))
+
+    async def _seat(self, name: Name) -> None:
+        self._membership.forget(name)
+        with contextlib.suppress(TapewireError):
+            await self._membership.find(name)
+
+    async def _metrics(self, exchange: Exchange) -> None:
+        """The traffic is this port's, and the contexts and memory are the workers'."""
+        ports, workers = [metrics.figures_of(self._app.service, self._app.traffic)], {}
+        with contextlib.suppress(TapewireError):  # a service in trouble must still show its figures
+            workers = await self._ask_all((await self._membership.overview()).workers, Station.figures)
+            if self._group is not None:
+                ports = await self._compare()
+        total = metrics.sum_of(ports)
+        held = metrics.sum_of(list(workers.values())).gauges
+        total.gauges = {name: n if name in _OWN_GAUGES else held.get(name, 0) for name, n in total.gauges.items()}
+        total.gauges["workers"] = len(workers)
+        await exchange.send(metrics.exposition(total), metrics.MEDIA_TYPE)
+
+    async def _compare(self) -> list[metrics.Figures]:
+        """A front end that has died keeps its counts, so that no counter falls."""
+        own = msgpack.encode(metrics.figures_of(self._app.service, self._app.traffic))
+        found = []
+        for age_s, report in await self._membership.ask_directory(Directory.compare, self._group, self._id, own):
+            found.append(msgpack.decode(report, type=metrics.Figures))
+            if age_s > 3 * _COMPARE_S:
+                found[-1].gauges.clear()
+        return found
+
+    async def _keep_comparing(self) -> None:
+        while True:
+            await asyncio.sleep(_COMPARE_S)
+            with contextlib.suppress(TapewireError):
+                await self._compare()
+
+    async def _ask_all(self, workers: list[str], function: Any, *arguments: Any) -> dict[str, Any]:
+        """The answers of those that give one."""
+        answers = {}
+
+        async def ask(worker: str) -> None:
+            with contextlib.suppress(NoAnswerError, TapewireError):
+                answers[worker] = await self._membership.ask_worker(
+                    worker, function, self._membership.service, *arguments
+                )
+
+        await asyncio.gather(*map(ask, workers))
+        return answers

@@ -1,0 +1,28 @@
+"""What a process that runs the service sets for its whole interpreter."""
+
+import gc
+import os
+import sys
+
+from tapewire.app.settings import Settings
+from tapewire.executor.compiler.policy import set_mode
+from tapewire.wire.limits import LIMITS
+
+
+def apply_settings(settings: Settings) -> None:
+    # Read as BLAS loads, which for SciPy's copy is long after the start.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    LIMITS.rank, LIMITS.nesting = settings.max_rank, settings.max_nesting
+    # The formula parser takes up to a dozen frames for each level of nesting.
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + 12 * settings.max_nesting))
+    set_mode(settings.compile)
+
+
+def tune_interpreter() -> None:
+    """Call it once all is imported."""
+    # A kernel thread that runs Python must hand the GIL back to the event loop promptly.
+    sys.setswitchinterval(0.001)
+    # Tapes are many small objects without cycles; the collector would scan them over and over.
+    # So it looks only at young objects by itself, which is quick, and `reclaiming` picks moments for the rest.
+    gc.freeze()
+    gc.set_threshold(15_000, 0, 1 << 30)
