@@ -13,13 +13,14 @@ from tapewire.executor.ops.spec import spec_of
 from tapewire.gradients.functions.checker import Check, verdict
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.evaluation import Evaluation, Wanted
-from tapewire.gradients.functions.tracing import Traceable
+from tapewire.gradients.functions.tracing import Specialised, Traceable
 from tapewire.gradients.names import Names
 from tapewire.wire import commands
 from tapewire.wire.dtypes import DTYPES, Array, DType
 from tapewire.wire.errors import InvalidArgumentError, NotFoundError, TapewireError, shown, suggestion
 from tapewire.wire.literals import convert, is_boolean, read_literal, read_value
 from tapewire.wire.parsing import as_literal
+from tapewire.wire.replies import ModelOutputs
 
 Question = commands.Grad | commands.FormulaGrad | commands.Check | commands.FormulaCheck
 
@@ -51,17 +52,29 @@ def start(context: Context, names: Names, command: Question) -> Started:
         stacked = tuple(i for i, name in enumerate(function.param_names) if name in varying) if points else ()
         if points and not stacked:
             raise InvalidArgumentError("each of the 'points' must give at least one input.")
-        wanted = Wanted(wrt, command.hessian, along, command.output_gradient is not None, stacked)
+        output = command.output if isinstance(command, commands.Grad) else None
+        wanted = Wanted(wrt, command.hessian, along, command.output_gradient is not None, stacked, output)
         arguments += [reader.read(f"direction[{name!r}]", x) for name, x in (command.direction or {}).items()]
         if wanted.weighted:
             arguments.append(reader.read("output_gradient", command.output_gradient))
         work = Evaluation.of(function, wanted)
-    call = work.specialised(tuple([x.spec for x in arguments]))
-    lane.admit(call.site, [], [])
-    results = call.issue(Dispatcher(lane), arguments, context)
+    call, results = issue(work, arguments, lane, context)
     if isinstance(command, commands.Comparison):
         return Started(lane, results, lambda arrays: verdict(wrt, call.facts, arrays, command.rtol, command.atol))
     return Started(lane, results, lambda arrays: wanted.reply(iter(arrays)))
+
+
+def start_call(context: Context, names: Names, command: commands.Grad) -> Started:
+    """All the outputs of a function that writes no variable."""
+    function, lane = _function(context, command, list(command.inputs)), Lane(context.engine)
+    arguments = list(map(_Reader(names, function, command).input, function.param_names))
+    return Started(lane, issue(function, arguments, lane, context)[1], lambda arrays: ModelOutputs(list(arrays)))
+
+
+def issue(work: Traceable, arguments: list[Handle], lane: Lane, context: Context) -> tuple[Specialised, list[Handle]]:
+    call = work.specialised(tuple([x.spec for x in arguments]))
+    lane.admit(call.site, [], [])
+    return call, call.issue(Dispatcher(lane), arguments, context)
 
 
 def _function(context: Context, command: Question, given: list[str]) -> Definition:

@@ -41,7 +41,8 @@ class Settings:
     port: int = _setting(8000, "the port to listen on; 0 takes a free one", SERVING)
     threads: int = _setting(available_cpus, "kernel threads; by default the CPUs this process may use", SERVING)
     compile: Mode = _setting("hot", "which plans become native code, and so run faster", SERVING)  # noqa: RUF009
-    data_dir: str = _setting("", "a path or fsspec URL for saves and durable contexts", SERVING, "PATH")
+    data_dir: str = _setting("", "a path or fsspec URL for saves, models and durable contexts", SERVING, "PATH")
+    model: tuple[str, ...] = _setting((), "a model to serve to every key, named as its file is", SERVING, "FILE")
     workers: int = _setting(0, "start a local cluster of this many worker processes, which share --threads", SERVING)
     scheduler: str = _setting("", "keep the contexts on the Dask cluster that has this scheduler", SERVING, "ADDRESS")
     log_requests: bool = _setting(False, "log every request, and not only those that fail", SERVING)
@@ -65,6 +66,7 @@ class Settings:
     max_scopes: int = _setting(4096, "scopes in one context")
     max_tapes: int = _setting(1024, "tapes in one scope")
     max_functions: int = _setting(4096, "functions in one context")
+    max_models: int = _setting(256, "models that one key may have")
     max_batch_commands: int = _setting(1_000_000, "commands in one batch or function body")
     max_formula_length: int = _setting(262_144, "characters in one formula")
     max_rank: int = _setting(LIMITS.rank, "axes of a tensor, at most 64")

@@ -9,6 +9,7 @@ import numpy as np
 
 from tapewire.client.formulas import as_python
 from tapewire.client.function import Arguments, Function, value_and_grad
+from tapewire.client.publishing import publish
 from tapewire.client.session import Session
 from tapewire.client.tape import Tape
 from tapewire.client.tensor import Tensor, Variable
@@ -132,6 +133,10 @@ class Context:
     def load_checkpoint(self, data: bytes) -> Any:
         """Waits until a safetensors file is loaded. Variables of the same names are assigned in place."""
         return self._request("PUT", "/checkpoint", lambda _: None, content=data)
+
+    def publish(self, name: str, function: Callable[..., Any], /, **inputs: Any) -> Any:
+        """Waits until `function(**inputs)` is a model. Of the inputs, only their order, dtypes and shapes count."""
+        return publish(self._session, self.id, name, function, inputs)
 
     def stats(self) -> Any:
         """Waits for the context's figures for memory and work."""

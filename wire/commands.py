@@ -220,9 +220,10 @@ class Evaluation(Point, kw_only=True):
 
 
 class Grad(Evaluation, tag_field="do", tag="grad"):
-    """Evaluates a function of one output, with its derivatives for the names in `wrt`."""
+    """Evaluates a function, with its derivatives for the names in `wrt`."""
 
     name: str
+    output: Annotated[int, Meta(ge=0, description="Which output, from 0, if there are several.")] | None = None
 
 
 class FormulaGrad(Evaluation):
@@ -285,3 +286,16 @@ class Save(Body):
     """Keeps a context's checkpoint under a name."""
 
     name: str
+
+
+class Publish(Body):
+    """Publishes a context's function as a model."""
+
+    context: str
+    function: str
+
+
+class ModelInputs(Body):
+    """A literal for each of a model's inputs."""
+
+    inputs: dict[str, Operand] = field(default_factory=dict)

@@ -211,6 +211,37 @@ class SaveList(Reply):
     saves: list[SaveInfo]
 
 
+class ListedModel(Reply):
+    """`bytes` is the size of its file."""
+
+    name: str
+    bytes: int
+
+
+class ModelList(Reply):
+    models: list[ListedModel]
+
+
+class ModelInput(Reply):
+    name: str
+    dtype: DTypeName
+    shape: Shape
+
+
+class ModelOutput(Reply):
+    dtype: DTypeName
+    shape: Shape
+
+
+class ModelInfo(ListedModel):
+    inputs: list[ModelInput]
+    outputs: list[ModelOutput]
+
+
+class ModelOutputs(Reply):
+    outputs: list[Numbers]
+
+
 class PlanInfo(Reply):
     """A function traced for one signature. `fused` lists the ops of each native loop."""
 

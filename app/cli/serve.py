@@ -1,9 +1,11 @@
 """`tapewire serve`."""
 
+import asyncio
 import dataclasses
 import logging
 import os
 import secrets
+import sys
 from collections.abc import Sequence
 
 from tapewire.app.cli.flags import read_settings
@@ -11,14 +13,33 @@ from tapewire.app.http.access import needs_key
 from tapewire.app.http.logs import logging_to_stderr
 from tapewire.app.process import apply_settings, tune_interpreter
 from tapewire.app.settings import Settings
+from tapewire.wire.errors import TapewireError
 
 
 def run(argv: Sequence[str]) -> None:
     serve(read_settings(argv, os.environ))
 
 
+def _try_models(settings: Settings) -> None:
+    """So that a bad file is one line, as any other bad flag is, and not a server's failure to start."""
+    from tapewire.app.models.catalog import open_catalog
+    from tapewire.app.service import running
+
+    async def attempt() -> None:
+        async with running(dataclasses.replace(settings, data_dir="")) as service, open_catalog(service):
+            pass
+
+    try:
+        asyncio.run(attempt())
+    except TapewireError as error:
+        print(f"tapewire serve: error: {error.detail}", file=sys.stderr)
+        sys.exit(2)
+
+
 def serve(settings: Settings) -> None:
     apply_settings(settings)
+    if settings.model:
+        _try_models(settings)
     if needs_key(settings):
         settings = dataclasses.replace(settings, api_key=(secrets.token_hex(24),))
         print(

@@ -1,5 +1,6 @@
 """Who may call: API keys, and the Host and Origin checks that keep other people's web pages out."""
 
+import base64
 import functools
 import hashlib
 import hmac
@@ -7,6 +8,7 @@ import ipaddress
 
 from tapewire.app.page.files import FILE_NAMES
 from tapewire.app.settings import Settings
+from tapewire.wire import umbridge
 from tapewire.wire.errors import PermissionDeniedError, UnauthenticatedError, shown
 
 # These hold nobody's data. Every other path needs a key, if the service has any.
@@ -55,11 +57,13 @@ class Access:
                 f"pages from the origin {shown(text)} may not call this service; allow them with --allow-origin."
             )
 
-    def tenant(self, authorization: bytes | None) -> str:
+    def tenant(self, authorization: bytes | None, path: str = "") -> str:
         if not self._tenants:
             return ""
         scheme, _, key = (authorization or b"").partition(b" ")
-        if scheme.lower() != b"bearer":
+        if scheme.lower() == b"basic" and umbridge.is_its_path(path):
+            key = _password(key)  # most of its clients can send no header, but take http://user:KEY@host
+        elif scheme.lower() != b"bearer":
             raise UnauthenticatedError("this service needs the header 'Authorization: Bearer KEY', with an --api-key.")
         digest = hashlib.sha256(key.strip()).digest()
         found = [tenant for known, tenant in self._tenants if hmac.compare_digest(known, digest)]
@@ -73,6 +77,13 @@ class Access:
             return True
         # Beyond loopback only the operator knows the service's names. Probes come by address.
         return not self._on_loopback and (not self._hosts or _address(name) is not None)
+
+
+def _password(credentials: bytes) -> bytes:
+    try:
+        return base64.b64decode(credentials).partition(b":")[2]
+    except ValueError:
+        return b""
 
 
 def _without_port(host: str) -> str:

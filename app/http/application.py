@@ -22,8 +22,10 @@ from tapewire.app.http.page_routes import PAGE_ROUTES
 from tapewire.app.http.routes import ROUTES
 from tapewire.app.http.routing import CONTEXT, Route
 from tapewire.app.http.traffic import Traffic
+from tapewire.app.models.catalog import Catalog, open_catalog
 from tapewire.app.service import Service, running
 from tapewire.app.settings import Settings
+from tapewire.wire import umbridge
 from tapewire.wire.errors import (
     CancelledError,
     InternalError,
@@ -44,6 +46,7 @@ _BUSIEST = ("/v1/grad", *(f"{CONTEXT}/{end}" for end in ("functions/{name}/grad"
 
 class Application(FastAPI):
     service: Service
+    catalog: Catalog
 
     def __init__(self, settings: Settings, **options: Any) -> None:
         super().__init__(**options)
@@ -142,7 +145,7 @@ class _Socket:
 def create_app(settings: Settings, forwarding: bool = True) -> Application:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with running(settings, forwarding) as app.service:
+        async with running(settings, forwarding) as app.service, open_catalog(app.service) as app.catalog:
             yield
 
     async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
@@ -155,6 +158,7 @@ def create_app(settings: Settings, forwarding: bool = True) -> Application:
     by_path: dict[str, list[Route]] = {path: [] for path in _BUSIEST}
     for route in ROUTES:
         by_path.setdefault(route.path, []).append(route)
+    by_path |= {path: by_path[umbridge.ROOT + path] for path in sorted(umbridge.ENDPOINTS)}
     app.router.routes[:0] = [
         *(PathRoute(path, _Endpoint(app, routes)) for path, routes in by_path.items()),
         WebSocketRoute(stream_routes.STREAM, _Socket(app)),

@@ -13,6 +13,7 @@ from tapewire.app.http.claims import FREE_BYTES, Claim
 from tapewire.app.http.long_bodies import LongBody, in_turns
 from tapewire.app.http.traffic import Traffic
 from tapewire.app.service import Service, Tenant
+from tapewire.wire import umbridge
 from tapewire.wire.dtypes import Array
 from tapewire.wire.encoding import JsonWriter
 from tapewire.wire.errors import (
@@ -136,7 +137,8 @@ class Exchange:
         if error.status in (429, 503):
             headers["retry_after"] = "1"
         self.scope["problem"] = error.code
-        await self.reply(error.problem(), error.status, PROBLEM, **headers)
+        content, media_type = refusal_at(self.scope["path"], error)
+        await self.reply(content, error.status, media_type, **headers)
 
     async def send(self, body: bytes | Chunks, media_type: str, status: int = 200, **headers: str) -> None:
         """Underscores in a header's name stand for hyphens."""
@@ -222,6 +224,11 @@ class Exchange:
 
 def too_large(limit: int) -> ResourceExhaustedError:
     return ResourceExhaustedError(f"the body is larger than --max-body-bytes, which is {limit}.")
+
+
+def refusal_at(path: str, error: TapewireError) -> tuple[object, str]:
+    """The content and media type that callers of this path expect."""
+    return (umbridge.refusal(error), JSON) if umbridge.is_its_path(path) else (error.problem(), PROBLEM)
 
 
 def _gathered(chunks: Chunks) -> Iterator[bytes]:

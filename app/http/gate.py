@@ -10,7 +10,7 @@ import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tapewire.app.http.access import OPEN_PATHS, Access
-from tapewire.app.http.exchange import PROBLEM
+from tapewire.app.http.exchange import refusal_at
 from tapewire.app.http.logs import REQUEST_ID
 from tapewire.app.http.traffic import Traffic, shutting_down
 from tapewire.app.settings import Settings
@@ -90,7 +90,7 @@ class Gate:
             added += [(b"access-control-allow-origin", origin), *_CORS]
             if scope.get("method") == "OPTIONS" and b"access-control-request-method" in headers:
                 return True
-        tenant = scope["tenant"] = "" if path in OPEN_PATHS else access.tenant(headers.get(b"authorization"))
+        tenant = scope["tenant"] = "" if path in OPEN_PATHS else access.tenant(headers.get(b"authorization"), path)
         if path not in _ALWAYS_SERVED:
             if self._traffic.draining:
                 raise shutting_down()
@@ -128,9 +128,10 @@ def too_many_connections(settings: Settings) -> ResourceExhaustedError:
     )
 
 
-def problem_reply(error: TapewireError) -> tuple[Headers, bytes]:
-    body = msgspec.json.encode(error.problem())
-    headers = [(b"content-type", PROBLEM.encode()), (b"content-length", b"%d" % len(body))]
+def problem_reply(error: TapewireError, path: str = "") -> tuple[Headers, bytes]:
+    content, media_type = refusal_at(path, error)
+    body = msgspec.json.encode(content)
+    headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % len(body))]
     if error.status in (429, 503):
         headers.append((b"retry-after", b"1"))
     if error.status == 401:
@@ -140,7 +141,7 @@ def problem_reply(error: TapewireError) -> tuple[Headers, bytes]:
 
 async def refuse(scope: Scope, send: Send, error: TapewireError, *extra: tuple[bytes, bytes]) -> None:
     scope["problem"] = error.code
-    headers, body = problem_reply(error)
+    headers, body = problem_reply(error, scope["path"])
     kind = "http.response" if scope["type"] == "http" else "websocket.http.response"
     await send({"type": f"{kind}.start", "status": error.status, "headers": [*headers, *extra]})
     await send({"type": f"{kind}.body", "body": body})

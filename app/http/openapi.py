@@ -13,7 +13,7 @@ from tapewire.app.http.exchange import JSON, PROBLEM
 from tapewire.app.http.idempotency import MAX_KEY_LENGTH
 from tapewire.app.http.routing import Route
 from tapewire.app.http.schemas import schemas_of
-from tapewire.wire import commands, replies
+from tapewire.wire import commands, replies, umbridge
 
 _FILE = {"schema": {"type": "string", "format": "binary"}}
 _BEARER = {"type": "http", "scheme": "bearer", "description": "One of the service's --api-key values, if it has any."}
@@ -30,7 +30,7 @@ _RETRY_AFTER = {"description": "With 429 and 503, the seconds to wait.", "schema
 @functools.cache
 def document() -> dict[str, Any]:
     kinds = [kind for route in ROUTES for kind in (route.body, route.reply) if kind is not None]
-    schemas, components = schemas_of([replies.Problem, *kinds])
+    schemas, components = schemas_of([replies.Problem, umbridge.UmError, *kinds])
     paths: dict[str, dict[str, Any]] = {}
     for route in ROUTES:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas, components)
@@ -90,6 +90,8 @@ def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]
             },
         },
     }
+    if umbridge.is_its_path(route.path):
+        operation["responses"]["default"]["content"] = {JSON: {"schema": schemas[umbridge.UmError]}}
     if route.path in OPEN_PATHS:
         operation["security"] = []
     if route.body is not None:

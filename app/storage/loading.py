@@ -46,6 +46,8 @@ class _Load:
         self._values: dict[str, Handle] = {}
         self._targets: dict[str, Variable] = {}
         self._captures: dict[str, Capture] = {}
+        # What functions call each key, which is how messages name a variable that has no id.
+        self._called = {key: name for f in contents.manifest.functions for name, key in f.captures.items()}
 
     def run(self) -> Loaded:
         self._check_tensors()
@@ -108,7 +110,8 @@ class _Load:
             twin = Handle(value.spec, new_key(), value.array, value.buffer, error=value.error)
             self._captures[key] = twin if shared else value
         else:
-            self._captures[key] = self._targets.get(key) or Variable(record.id or key, value, record.trainable)
+            name = record.id or self._called.get(key, key)
+            self._captures[key] = self._targets.get(key) or Variable(name, value, record.trainable)
 
     def _define_functions(self) -> list[Definition]:
         """Those that get a name."""

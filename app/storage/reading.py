@@ -31,11 +31,11 @@ class Contents(NamedTuple):
         return cls(Manifest(tensors=records), arrays, [], renamed)
 
 
-def read_upload(data: memoryview, memory_limit: int) -> Contents:
+def read_upload(data: memoryview, memory_limit: int, title: str = "the checkpoint") -> Contents:
     try:
         return _read(container.MemorySource(data), len(data), memory_limit, plain=True)
     except TapewireError as error:
-        raise error.within("the checkpoint") from None
+        raise error.within(title) from None
 
 
 def read_stored(source: container.Source, size: int, memory_limit: int) -> Contents:

@@ -58,19 +58,22 @@ class _Item(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, function: str | None = None) -> None:
+        """With a `function`, it holds only that, and what that calls and uses."""
         self._context = context
         self._items: list[_Item] = []
         self._keys: dict[Capture, str] = {}
         # Each function's position, which is after those that it calls.
         self._functions: dict[Definition, int] = {}
-        self._named_functions = set(context.library.by_name.values())
+        named = list(context.library.by_name.values()) if function is None else [context.function(function)]
+        self._named_functions = set(named)
         names = context.root.space.names
-        for name in names.usable():
+        for name in names.usable() if function is None else ():
             self._add_tensor(names.find(name), name)
-        for definition in context.library.by_name.values():
+        for definition in named:
             self._add_function(definition)
-        self._random = RandomRecord(seed=context.random.seed, position=context.random.position)
+        random = RandomRecord(seed=context.random.seed, position=context.random.position)
+        self._random = random if function is None else None
         self._pins = Values(context.engine, 0, [item.value for item in self._items], lambda _: None)
 
     def _add_tensor(self, tensor: Capture, name: str | None) -> None:
@@ -129,13 +132,13 @@ class Snapshot:
 
 
 @asynccontextmanager
-async def snapshot_of(actor: Actor) -> AsyncIterator[Snapshot]:
+async def snapshot_of(actor: Actor, function: str | None = None) -> AsyncIterator[Snapshot]:
     taken: list[Snapshot] = []
     wanted = True
 
     def take(context: Context) -> None:
         if wanted:  # the mailbox runs this even if the caller has given up, and nobody would close it then
-            taken.append(Snapshot(context))
+            taken.append(Snapshot(context, function))
 
     try:
         await actor.call(take)

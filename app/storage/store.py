@@ -5,6 +5,7 @@ import contextlib
 import errno
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -46,6 +47,9 @@ class Store:
     def contexts(self, tenant: str) -> "Shelf":
         return self._shelf(tenant, "context")
 
+    def models(self, tenant: str) -> "Shelf":
+        return self._shelf(tenant, "model")
+
     def _shelf(self, tenant: str, noun: str) -> "Shelf":
         return Shelf(self._disk, self._pool, folder_of(tenant, noun), noun)
 
@@ -58,6 +62,7 @@ class Store:
             if folder.startswith(_TENANT) and (tenant := _decoded(folder.removeprefix(_TENANT))) is not None:
                 await self.saves(tenant).sweep()
                 await self.contexts(tenant).sweep()
+                await self.models(tenant).sweep()
                 found += [(tenant, entry.name) for entry in await self.contexts(tenant).listing()]
         return found
 
@@ -85,6 +90,12 @@ class Shelf:
             ledger.promise(size)
             stack.callback(ledger.promise, -size)
             return await off_loop(read_stored, file, size, self._pool.limit)
+
+    async def read_bytes(self, name: str) -> memoryview:
+        with _reporting(self._title(name), self._missing(name)), contextlib.ExitStack() as stack:
+            file, size = await off_loop(self._open, name, stack)
+            Ledger(self._pool, sys.maxsize).require("its file", size)
+            return memoryview(await off_loop(file.read))
 
     def _open(self, name: str, stack: contextlib.ExitStack) -> tuple[Any, int]:
         file = stack.enter_context(self._disk.open(self._path(name)))

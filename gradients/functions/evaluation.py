@@ -24,6 +24,8 @@ class Wanted(NamedTuple):
     weighted: bool = False
     # The parameters that have a value for each point, along their first axis.
     stacked: tuple[int, ...] = ()
+    # Which of the function's outputs, if it may have several.
+    output: int | None = None
 
     def reply(self, arrays: Iterator[Array]) -> Evaluated:
         reply = Evaluated(next(arrays), {name: next(arrays) for name in self.wrt})
@@ -35,16 +37,23 @@ class Wanted(NamedTuple):
         return reply
 
 
-def single_value(trace: Trace, dispatcher: Dispatcher, function: Definition, arguments: Sequence[Handle]) -> Handle:
+def single_value(
+    trace: Trace, dispatcher: Dispatcher, function: Definition, arguments: Sequence[Handle], output: int | None = None
+) -> Handle:
     call = function.specialised(tuple(x.spec for x in arguments))
-    if call.returns != 1:
-        raise InvalidArgumentError(f"a gradient needs a function of one output, but this one has {call.returns}.")
+    if output is None and call.returns != 1:
+        remedy = "; with /grad, choose one by 'output', from 0" if call.returns else ""
+        raise InvalidArgumentError(
+            f"a gradient needs a function of one output, but this one has {call.returns}{remedy}."
+        )
+    if output is not None and output >= call.returns:
+        raise InvalidArgumentError(f"'output' is {output}, but the function has {call.returns}, counted from 0.")
     if written := call.written_variables():
         raise InvalidArgumentError(
             f"the function {function.name!r} writes the variable {written[0].name!r}, and this request must "
             "change nothing; run it with Call."
         )
-    return call.issue(dispatcher, arguments, trace)[0]
+    return call.issue(dispatcher, arguments, trace)[output or 0]
 
 
 def source_named(trace: Trace, function: Definition, given: Mapping[str, Handle], name: str) -> Handle:
@@ -97,7 +106,7 @@ class Evaluation(Traceable):
         for source in sources + moved:
             tape.watch(source)
         recording = Dispatcher(trace.tracer, [tape])
-        target = value = single_value(trace, recording, function, list(given.values()))
+        target = value = single_value(trace, recording, function, list(given.values()), wanted.output)
         if wanted.weighted:
             weights = _like(plain, "output_gradient", extras[-1], value)
             target = recording.op("Sum", recording.op("_Chain", weights, value))

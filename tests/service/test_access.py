@@ -29,10 +29,12 @@ async def test_every_route_but_the_open_ones_needs_a_key():
             reply = await http.request(route.method, route.path.replace("{", "").replace("}", ""))
             if route.path in OPEN_PATHS:
                 assert reply.status_code == 200
+                continue
+            if route.path.startswith("/umbridge/"):
+                assert reply.status_code == 401 and "--api-key" in reply.json()["error"]["message"]
             else:
                 problem(reply, "UNAUTHENTICATED", "--api-key")
-                assert reply.headers["www-authenticate"] == "Bearer"
-        problem(await http.get("/umbridge/Info"), "UNAUTHENTICATED")
+            assert reply.headers["www-authenticate"] == "Bearer"
 
 
 @pytest.mark.parametrize("value", ["", "Bearer", KEYS[0], f"Basic {KEYS[0]}", f"Bearer {KEYS[0][:-1]}", b"Bearer \xe9"])

@@ -31,7 +31,7 @@ FURNITURE = [
     do("tape", id="t", watch=["x"], persistent=True),
     op("Square", ["x"], "z"),
     op("Sum", ["z"], "y"),
-    do("function", name="f", params=["x"], expr="sum(x*x)"),
+    do("function", name="f", params=[{"name": "x", "shape": [2]}], expr="sum(x*x)"),
 ]
 IN_PATH = {"context": "default", "id": "x", "tape": "t", "name": "f"}
 IN_BODY = {"tape": ["t"], "name": ["f", "x"], "function": ["f"], "context": ["default"], "expr": ["sum(x*x)", "x", "1"]}
@@ -68,6 +68,8 @@ def test_replies_keep_to_the_document(service, route):
     def call(case):
         answer(http.delete("/v1/contexts/default"))
         answer(http.post("/v1/contexts/default/batch", json={"commands": FURNITURE}))
+        if "model" in route.name or "umbridge" in route.name:
+            answer(http.put("/v1/models/f", json={"context": "default", "function": "f"}))
         reply = case.call(headers=KEY)
         is_timeout = reply.status_code == 504 and "timeout_s" in case.query  # as the request asked
         case.validate_response(reply, checks=CHECKS[is_timeout:])

@@ -1,0 +1,209 @@
+"""UM-Bridge 1.0. Bodies are read by hand, since the protocol fixes the order of the checks and allows other fields."""
+
+import functools
+import json
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tapewire.app.evaluations import Started
+from tapewire.app.http.exchange import JSON, Exchange
+from tapewire.app.http.model_routes import models_of
+from tapewire.app.http.routing import route
+from tapewire.app.models import products
+from tapewire.app.models.files import no_model
+from tapewire.app.models.model import Model
+from tapewire.executor.ops.spec import Spec
+from tapewire.gradients.functions.evaluation import Wanted
+from tapewire.wire import umbridge as um
+from tapewire.wire.commands import is_id
+from tapewire.wire.dtypes import BOOL, FLOAT64, Array, DType
+from tapewire.wire.errors import InvalidArgumentError, NotFoundError, TapewireError, UnimplementedError, shown
+from tapewire.wire.literals import read_value
+
+_WRITTEN_AT_ONCE = 16_384
+
+
+class _Question:
+    """A request to one model."""
+
+    def __init__(self, exchange: Exchange, model: Model, fields: dict[str, Any]) -> None:
+        self.model = model
+        self._exchange = exchange
+        self._fields = fields
+
+    @property
+    def differentiable(self) -> bool:
+        return any(x.is_float for x in self.model.inputs)
+
+    def inputs(self) -> list[Array]:
+        given, specs = self._field("input"), self.model.inputs
+        if type(given) is not list or len(given) != len(specs):
+            came = f"it has {len(given)} entries" if type(given) is list else f"it is {shown(given)}"
+            sizes = shown([x.size for x in specs])
+            raise InvalidArgumentError(
+                f"'input' must be a list of {len(specs)} vector(s), of sizes {sizes}, but {came}."
+            )
+        return [_read(f"input[{i}]", given[i], x, x.dtype) for i, x in enumerate(specs)]
+
+    def vector(self, field: str, like: Spec) -> Array:
+        return _read(f"'{field}'", self._field(field), like, like.dtype if like.is_float else FLOAT64)
+
+    def output(self) -> tuple[int, Spec]:
+        if not self.differentiable:
+            raise UnimplementedError("none of this model's inputs is a float, so it has no derivatives.")
+        index = self._index("outWrt", len(self.model.outputs), "output")
+        return index, self.model.outputs[index]
+
+    def source(self, field: str) -> tuple[str, Spec]:
+        index = self._index(field, len(self.model.inputs), "input")
+        return self.model.function.param_names[index], self.model.inputs[index]
+
+    async def answer(self, start: Callable[[], Started], nested: bool = False) -> None:
+        async with self.model.answer(start, self._exchange.timeout_s, self._exchange.disconnect) as arrays:
+            pieces = _written(arrays, nested)
+            is_small = sum(array.size for array in arrays) <= _WRITTEN_AT_ONCE
+            await _send(self._exchange, b"".join(pieces) if is_small else pieces)
+
+    async def reply(self, content: object) -> None:
+        await _send(self._exchange, msgspec.json.encode(content))
+
+    def _field(self, name: str) -> Any:
+        if name not in self._fields:
+            raise InvalidArgumentError(f"the request lacks the field '{name}'.")
+        return self._fields[name]
+
+    def _index(self, field: str, count: int, noun: str) -> int:
+        index = _unboxed(self._field(field))
+        if type(index) not in (int, float) or not 0 <= index < count or index != int(index):
+            hint = "; MATLAB's client sends 1 unless it is given the index" if index == 1 else ""
+            raise InvalidArgumentError(
+                f"'{field}' is {shown(index)}, but the model has {count} {noun}(s), counted from 0{hint}."
+            )
+        return int(index)
+
+
+def _unboxed(value: Any) -> Any:
+    """R writes a scalar as a list of one."""
+    return value[0] if type(value) is list and len(value) == 1 else value
+
+
+def _read(place: str, value: Any, like: Spec, dtype: DType) -> Array:
+    """MATLAB writes a vector of one as a bare number, and R a list of numbers as a column."""
+    try:
+        array = read_value(value, dtype)
+    except TapewireError as error:
+        raise error.within(place) from None
+    # Julia writes a matrix by columns and the others by rows, so a nested one could be either.
+    if array.size != like.size or sum(size > 1 for size in array.shape) > 1:
+        came = array.size if array.ndim < 2 else f"the shape {list(array.shape)}"
+        raise InvalidArgumentError(f"{place} must be a flat vector of {like.size} number(s), but it has {came}.")
+    return array.reshape(like.shape)
+
+
+def _written(arrays: Sequence[Array], nested: bool) -> Iterator[bytes]:
+    yield b'{"output":[' if nested else b'{"output":'
+    for i, array in enumerate(arrays):
+        flat = np.ravel(array).view(np.uint8) if array.dtype == BOOL else np.ravel(array)
+        yield b",[" if i else b"["
+        for start in range(0, flat.size, _WRITTEN_AT_ONCE):
+            numbers = flat[start : start + _WRITTEN_AT_ONCE].tolist()
+            text = msgspec.json.encode(numbers)
+            # Bare NaN and Infinity, as UM-Bridge's Python and Julia servers write them. Samplers need -Infinity,
+            # and a client that cannot read these fails aloud, where a string or a null might pass for a result.
+            if b"null" in text:
+                text = json.dumps(numbers, separators=(",", ":")).encode()
+            yield b"," + text[1:-1] if start else text[1:-1]
+        yield b"]"
+    yield b"]}" if nested else b"}"
+
+
+async def _send(exchange: Exchange, body: bytes | Iterator[bytes]) -> None:
+    """MATLAB's client decodes the text itself, and gets it untouched only if its type is not JSON's."""
+    await exchange.send(body, "text/plain" if (exchange.header(b"user-agent") or "").startswith("MATLAB") else JSON)
+
+
+_Handler = Callable[[_Question], Awaitable[None]]
+
+
+def _endpoint(path: str, body: type, reply: type, **example: Any) -> Callable[[_Handler], _Handler]:
+    def add(answer: _Handler) -> _Handler:
+        @functools.wraps(answer)
+        async def handler(exchange: Exchange) -> None:
+            fields = await exchange.json(dict[str, Any])
+            if type(name := _unboxed(fields.get("name"))) is not str:
+                raise InvalidArgumentError(f"'name' must be a model's name, but it is {shown(name)}.")
+            try:
+                if not is_id(name):
+                    raise no_model(name)
+                async with models_of(exchange).using(name) as model:
+                    await answer(_Question(exchange, model, fields))
+            except NotFoundError as error:
+                raise NotFoundError(error.detail, status=400) from None
+
+        route("POST", um.ROOT + path, body=body, reply=reply, example={"name": "f", **example}, pure=True)(handler)
+        return answer
+
+    return add
+
+
+@route("GET", f"{um.ROOT}/Info", reply=um.UmInfo)
+async def umbridge_info(exchange: Exchange) -> None:
+    """The protocol's version, and the names of the caller's models."""
+    await _send(exchange, msgspec.json.encode(um.UmInfo(1.0, list(await models_of(exchange).sizes()))))
+
+
+@_endpoint("/ModelInfo", um.UmNamed, um.UmModelInfo)
+async def umbridge_model_info(question: _Question) -> None:
+    """What a model supports, which is everything if it has a float input."""
+    await question.reply(um.UmModelInfo(um.UmSupport(True, *[question.differentiable] * 3)))
+
+
+@_endpoint("/InputSizes", um.UmNamed, um.UmInputSizes)
+async def umbridge_input_sizes(question: _Question) -> None:
+    """How many numbers each input has."""
+    await question.reply(um.UmInputSizes([x.size for x in question.model.inputs]))
+
+
+@_endpoint("/OutputSizes", um.UmNamed, um.UmOutputSizes)
+async def umbridge_output_sizes(question: _Question) -> None:
+    """How many numbers each output has."""
+    await question.reply(um.UmOutputSizes([x.size for x in question.model.outputs]))
+
+
+@_endpoint("/Evaluate", um.UmEvaluate, um.UmOutputs, input=[[1, 2]])
+async def umbridge_evaluate(question: _Question) -> None:
+    """A model's outputs, each flattened by rows."""
+    await question.answer(functools.partial(products.outputs, question.model, question.inputs()), nested=True)
+
+
+@_endpoint("/Gradient", um.UmGradient, um.UmProduct, input=[[1, 2]], outWrt=0, inWrt=0, sens=[1])
+async def umbridge_gradient(question: _Question) -> None:
+    """The gradient of `sens` · output `outWrt`, for input `inWrt`."""
+    (output, target), (name, _) = question.output(), question.source("inWrt")
+    arguments = [*question.inputs(), question.vector("sens", target)]
+    await _product(question, Wanted((name,), weighted=True, output=output), arguments)
+
+
+@_endpoint("/ApplyJacobian", um.UmJacobian, um.UmProduct, input=[[1, 2]], outWrt=0, inWrt=0, vec=[1, 0])
+async def umbridge_apply_jacobian(question: _Question) -> None:
+    """How output `outWrt` moves as input `inWrt` moves along `vec`."""
+    (output, _), (name, source) = question.output(), question.source("inWrt")
+    arguments = [*question.inputs(), question.vector("vec", source)]
+    await _product(question, Wanted((), along=(name,), output=output), arguments)
+
+
+@_endpoint(
+    "/ApplyHessian", um.UmHessian, um.UmProduct, input=[[1, 2]], outWrt=0, inWrt1=0, inWrt2=0, sens=[1], vec=[1, 0]
+)
+async def umbridge_apply_hessian(question: _Question) -> None:
+    """How the gradient of `sens` · output `outWrt`, for input `inWrt1`, moves as input `inWrt2` moves along `vec`."""
+    (output, target), (first, _), (second, moved) = question.output(), *map(question.source, ("inWrt1", "inWrt2"))
+    arguments = [*question.inputs(), question.vector("vec", moved), question.vector("sens", target)]
+    await _product(question, Wanted((first,), along=(second,), weighted=True, output=output), arguments)
+
+
+async def _product(question: _Question, wanted: Wanted, arguments: Sequence[Array]) -> None:
+    await question.answer(functools.partial(products.product, question.model, wanted, arguments))

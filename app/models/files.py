@@ -1,0 +1,97 @@
+"""Where one key's models are kept. A model is the bytes of its file; anything else is made from those."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
+
+from tapewire.app.storage.store import Shelf
+from tapewire.executor.buffers import Ledger, Pool
+from tapewire.wire.errors import NotFoundError, shown
+
+
+class File(NamedTuple):
+    data: memoryview
+    stamp: str
+
+
+class Files(Protocol):
+    """`read` and `remove` raise NotFoundError for a name that has no file."""
+
+    async def sizes(self) -> dict[str, int]: ...
+
+    async def read(self, name: str) -> File: ...
+
+    async def write(self, name: str, data: memoryview) -> str:
+        """Gives the file's stamp. Whatever interrupts it, the file is the old one or the new one, whole."""
+
+    async def remove(self, name: str) -> None: ...
+
+    async def is_current(self, name: str, stamp: str) -> bool:
+        """False once another process has replaced or removed the file. It is asked for every request."""
+
+
+def no_model(name: str) -> NotFoundError:
+    return NotFoundError(f"there is no model {shown(name)}.")
+
+
+@contextmanager
+def reserved(pool: Pool, what: str, nbytes: int) -> Iterator[None]:
+    ledger = Ledger(pool, sys.maxsize)
+    ledger.require(what, nbytes)
+    ledger.promise(nbytes)
+    try:
+        yield
+    finally:
+        ledger.promise(-nbytes)
+
+
+class MemoryFiles:
+    def __init__(self, pool: Pool) -> None:
+        self._ledger = Ledger(pool, sys.maxsize)
+        self._files: dict[str, memoryview] = {}
+
+    async def sizes(self) -> dict[str, int]:
+        return {name: len(data) for name, data in self._files.items()}
+
+    async def read(self, name: str) -> File:
+        if name not in self._files:
+            raise no_model(name)
+        return File(self._files[name], "")
+
+    async def write(self, name: str, data: memoryview) -> str:
+        replaced = len(self._files.get(name, b""))
+        self._ledger.require("the model's file", len(data), replaced)
+        self._ledger.promise(len(data) - replaced)
+        self._files[name] = data
+        return ""
+
+    async def remove(self, name: str) -> None:
+        self._ledger.promise(-len((await self.read(name)).data))
+        del self._files[name]
+
+    async def is_current(self, name: str, stamp: str) -> bool:
+        return True
+
+
+class DiskFiles:
+    """Under a --data-dir that no other process writes to."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+
+    async def sizes(self) -> dict[str, int]:
+        return {entry.name: entry.size for entry in await self._shelf.listing()}
+
+    async def read(self, name: str) -> File:
+        return File(await self._shelf.read_bytes(name), "")
+
+    async def write(self, name: str, data: memoryview) -> str:
+        await self._shelf.write(name, [data])
+        return ""
+
+    async def remove(self, name: str) -> None:
+        await self._shelf.remove(name)
+
+    async def is_current(self, name: str, stamp: str) -> bool:
+        return True

@@ -1,0 +1,114 @@
+"""One model, read from its file into a context of its own, which no route can reach or change."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import numpy as np
+
+from tapewire.app.actor import Disconnect, within
+from tapewire.app.context import Context
+from tapewire.app.evaluations import Started
+from tapewire.app.storage.loading import load
+from tapewire.app.storage.reading import Contents
+from tapewire.app.waits import Values
+from tapewire.executor.ops.spec import Spec, spec
+from tapewire.gradients.functions.definition import Definition
+from tapewire.gradients.functions.tracing import STREAM, value_of
+from tapewire.wire.dtypes import DTYPES
+from tapewire.wire.errors import FailedPreconditionError, InvalidArgumentError, shown
+from tapewire.wire.replies import ModelInfo, ModelInput, ModelOutput
+
+
+class Model:
+    def __init__(self, contents: Contents, size: int, context: Context, close: Callable[[], object]) -> None:
+        """`size` is that of its file. `close` ends the context, and is the caller's to call if this raises."""
+        if (count := sum(record.named for record in contents.manifest.functions)) != 1:
+            raise InvalidArgumentError(
+                f"a model's file holds one function, but this one has {count}; "
+                "load it into a context as a checkpoint, and publish a function from there."
+            )
+        self.context = context
+        self.function = context.function(load(contents, context).functions[0])
+        self.inputs = _declared_inputs(self.function)
+        self.outputs = _checked_outputs(self.function, self.inputs)
+        self.size = size
+        # Its source and its small tensors are memory too, though no buffer counts them.
+        self._uncounted = max(size - context.ledger.promised, 0)
+        context.ledger.require("the model", self._uncounted)
+        context.ledger.promise(self._uncounted)
+        self._close = close
+        self._users = 1
+
+    def describe(self, name: str) -> ModelInfo:
+        inputs = zip(self.function.param_names, self.inputs, strict=True)
+        return ModelInfo(
+            name,
+            self.size,
+            [ModelInput(param, x.dtype_name, x.shape) for param, x in inputs],
+            [ModelOutput(x.dtype_name, x.shape) for x in self.outputs],
+        )
+
+    def hold(self) -> None:
+        self._users += 1
+
+    def drop(self) -> None:
+        """A model that has been replaced or deleted still finishes the requests that hold it."""
+        self._users -= 1
+        if not self._users:
+            self.context.ledger.promise(-self._uncounted)
+            self._close()
+
+    @asynccontextmanager
+    async def answer(
+        self, start: Callable[[], Started], timeout_s: float | None, disconnect: Disconnect | None
+    ) -> AsyncIterator[Any]:
+        """The reply, whose buffers stay as they are until the block ends. Nothing changes, so no mailbox is needed."""
+        engine, replies = self.context.engine, []
+        with np.errstate(all="ignore"):
+            lane, handles, reply = start()
+        values = Values(engine, 0, handles, lambda arrays: replies.append(reply(arrays)), lane)
+        try:
+            engine.pump()
+            if values.pending() is not None:
+                await within(_computed(values), timeout_s, disconnect)
+            values.conclude()
+            yield replies[0]
+        finally:
+            values.close()
+            engine.pump()
+
+
+async def _computed(values: Values) -> None:
+    while (future := values.pending()) is not None:
+        await future
+
+
+def _declared_inputs(function: Definition) -> tuple[Spec, ...]:
+    inputs = []
+    for param in function.params:
+        if param.shape is None or None in param.shape:
+            raise InvalidArgumentError(
+                f"a model's sizes are fixed, so the parameter {shown(param.name)} of the function {function.name!r} "
+                'must declare its whole shape, as in {"name": "x", "shape": [3]}; a scalar\'s is [].'
+            )
+        inputs.append(spec(DTYPES[param.dtype or "float64"], [size or 0 for size in param.shape]))
+    return tuple(inputs)
+
+
+def _checked_outputs(function: Definition, inputs: tuple[Spec, ...]) -> tuple[Spec, ...]:
+    """A model must give the same answer for the same inputs, or its derivatives would be of another function."""
+    call, title = function.specialised(inputs), f"the function {function.name!r}"
+    if written := call.written_variables():
+        raise InvalidArgumentError(f"{title} writes the variable {written[0].name!r}, but a model never changes.")
+    if STREAM in function.captures:
+        raise InvalidArgumentError(
+            f"{title} draws random numbers with no seed, but a model's value and derivatives must agree from call "
+            "to call; give the op a 'seed', or make the draws an input."
+        )
+    if not call.returns:
+        raise InvalidArgumentError(f"{title} returns nothing, and a model needs an output.")
+    for capture in function.captures:
+        if (error := value_of(capture).error) is not None:
+            raise FailedPreconditionError(f"{title} uses a tensor that failed: {error.detail}")
+    return tuple(call.graph.output_specs[: call.returns])

@@ -1,0 +1,39 @@
+"""A model's outputs, and its derivatives' products with vectors, each as one cached plan."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tapewire.app.evaluations import Started, issue
+from tapewire.app.models.model import Model
+from tapewire.executor.engine import Lane
+from tapewire.executor.handles import CONSTANT_KEY, Handle
+from tapewire.executor.ops.spec import spec_of
+from tapewire.gradients.functions.evaluation import Evaluation, Wanted
+from tapewire.gradients.functions.tracing import Trace, Traceable
+from tapewire.wire.dtypes import Array
+
+
+class _Last(Traceable):
+    """Only an evaluation's last result, so that its plan leaves out the work for the others."""
+
+    def __init__(self, whole: Traceable) -> None:
+        super().__init__(whole.name, whole.captures)
+        self._whole = whole
+
+    def emit(self, trace: Trace) -> tuple[list[Handle], Any]:
+        return trace.call(self._whole, trace.arguments)[-1:], None
+
+
+def outputs(model: Model, inputs: Sequence[Array]) -> Started:
+    return _start(model, model.function, inputs)
+
+
+def product(model: Model, wanted: Wanted, arguments: Sequence[Array]) -> Started:
+    """The last that is wanted of a gradient, a `jvp` and an `hvp`. The arguments are those of an `Evaluation`."""
+    function = model.function
+    return _start(model, function.uses.get((_Last, wanted), lambda: _Last(Evaluation(function, wanted))), arguments)
+
+
+def _start(model: Model, work: Traceable, arrays: Sequence[Array]) -> Started:
+    lane, arguments = Lane(model.context.engine), [Handle(spec_of(array), CONSTANT_KEY, array) for array in arrays]
+    return Started(lane, issue(work, arguments, lane, model.context)[1], list)
