@@ -10,7 +10,7 @@ from tapewire.executor.buffers import Ledger, Pool
 from tapewire.executor.engine import Engine, Lane, freed_bytes
 from tapewire.executor.handles import Handle, Variable, new_key
 from tapewire.executor.ops.random import KEY, RandomStream
-from tapewire.executor.ops.record import Site
+from tapewire.executor.ops.record import DEVICE, Site
 from tapewire.executor.runner import Runner
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.library import Library
@@ -19,7 +19,7 @@ from tapewire.gradients.names import Names, Refused
 from tapewire.gradients.workspace import Workspace
 from tapewire.wire.commands import NewContext, check_id
 from tapewire.wire.dtypes import Array
-from tapewire.wire.replies import ContextInfo, ListedTensor, Stats, TensorList
+from tapewire.wire.replies import ContextInfo, Device, DeviceList, ListedTensor, Stats, TensorList
 
 _REMEMBERED_FORMULAS = 256
 _MAX_LANES = 4096
@@ -28,7 +28,7 @@ _MAX_LANES = 4096
 class Scope:
     def __init__(self, context: "Context", parent: Names | None) -> None:
         self.lane = Lane(context.engine)
-        self.space = Workspace(self.lane, Names(context.ledger, parent), context, context.ledger)
+        self.space = Workspace(self.lane, Names(context.ledger, parent), context, context.ledger, context.replicas)
         self.named_lanes: dict[str, Lane] = {}
         self.last_used = time.monotonic()
         self.requests = 0
@@ -73,12 +73,14 @@ class Context:
         runner: Runner,
         forwarding: bool = True,
     ) -> None:
+        self.replicas = options.replicas or 0
+        settings.require("max_replicas", self.replicas, "replicas")
         self.name = name
         self.options = options
         self.settings = settings
         self.ledger = Ledger(pool, options.memory_limit_bytes or pool.limit)
         self.engine = Engine(self.ledger, runner, options.on_error == "abort", forwarding)
-        self.library = Library(self.ledger)
+        self.library = Library(self.ledger, self.replicas)
         self.formulas: Recent[tuple[str, ...], Definition] = Recent(_REMEMBERED_FORMULAS, Definition.forget)
         self.scripts = Scripts()
         self.random = RandomStream()
@@ -134,7 +136,14 @@ class Context:
             pool_hits=ledger.pool_hits,
             allocations=ledger.allocations,
         )
-        return ContextInfo(self.name, self.options.mode, self.options.on_error, self.options.ttl_s, ledger.limit, stats)
+        options = self.options
+        return ContextInfo(
+            self.name, options.mode, options.on_error, options.ttl_s, ledger.limit, stats, replicas=options.replicas
+        )
+
+    def devices(self) -> DeviceList:
+        """A context without replicas has one device."""
+        return DeviceList([Device(f"{DEVICE}:{k}", k) for k in range(self.replicas or 1)])
 
     def list_tensors(self, scope: str | None, only: str | None) -> TensorList:
         """Those that this scope can see, or just the one with the id `only`."""
@@ -144,7 +153,13 @@ class Context:
         return TensorList(
             [
                 ListedTensor(
-                    name, x.spec.dtype_name, x.spec.shape, type(x) is Variable, type(x) is Variable and x.trainable
+                    name,
+                    x.spec.dtype_name,
+                    x.spec.shape,
+                    type(x) is Variable,
+                    type(x) is Variable and x.trainable,
+                    type(x) is Variable and x.mirrored,
+                    x.spec.shard_shapes,
                 )
                 for name, x in sorted(visible.items())
                 if not isinstance(x, Refused) and only in (None, name)

@@ -9,6 +9,7 @@ from tapewire.app.context import Context
 from tapewire.executor.dispatcher import Dispatcher
 from tapewire.executor.engine import Lane
 from tapewire.executor.handles import CONSTANT_KEY, Handle
+from tapewire.executor.ops.parallel import require_readable
 from tapewire.executor.ops.spec import spec_of
 from tapewire.gradients.functions.checker import Check, verdict
 from tapewire.gradients.functions.definition import Definition
@@ -73,6 +74,8 @@ def start_call(context: Context, names: Names, command: commands.Grad) -> Starte
 
 def issue(work: Traceable, arguments: list[Handle], lane: Lane, context: Context) -> tuple[Specialised, list[Handle]]:
     call = work.specialised(tuple([x.spec for x in arguments]))
+    for result in call.site.outputs:
+        require_readable("a value to answer with", result)
     lane.admit(call.site, [], [])
     return call, call.issue(Dispatcher(lane), arguments, context)
 

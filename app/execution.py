@@ -17,6 +17,7 @@ from tapewire.app.turns import as_task
 from tapewire.app.waits import Completion, Drain, Values, Wait
 from tapewire.executor.engine import Lane
 from tapewire.executor.handles import Handle, Variable
+from tapewire.executor.ops.parallel import require_readable
 from tapewire.gradients.backward import Steps
 from tapewire.gradients.derivatives import derive
 from tapewire.gradients.functions.body import releases, writes
@@ -175,7 +176,7 @@ class Execution:
                 return Outputs(self.tensors(index, *space.op(command), command.fetch))
             case commands.Tensor():
                 name, handle = space.tensor(command, self.data(command))
-                return TensorInfo(name, handle.spec.dtype_name, handle.spec.shape)
+                return tensor_infos([name], [handle])[0]
             case commands.FormulaGrad() | commands.Grad() | commands.Check() | commands.FormulaCheck():
                 lane, handles, reply = evaluations.start(context, space.names, command)
 
@@ -208,6 +209,8 @@ class Execution:
 
     def _read(self, index: int, command: commands.Read) -> None:
         handle = self.space.names.tensor(command.id)
+        if handle.spec.shards:
+            require_readable(repr(command.id), handle.spec)
         if handle.array is None or handle.buffer is not None:
             (fetched,) = self.tensors(index, [command.id], [handle], True)
         else:  # small and computed, so there is nothing to wait for or to pin

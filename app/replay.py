@@ -10,12 +10,14 @@ from typing import Any
 
 from tapewire.app.context import Context
 from tapewire.app.scripts import Stretch
+from tapewire.executor.compiler.flatten import flattened
 from tapewire.executor.compiler.routines import plan_for
-from tapewire.executor.compiler.simplify import simplified
 from tapewire.executor.engine import Lane
 from tapewire.executor.graph import Graph
-from tapewire.executor.graph_ops import call_site
+from tapewire.executor.graph_ops import SIDE_BY_SIDE, call_site
 from tapewire.executor.handles import Handle, Variable, new_key
+from tapewire.executor.ops.parallel import shards_of
+from tapewire.executor.ops.record import Site
 from tapewire.executor.ops.shapes import checked_indices
 from tapewire.executor.ops.spec import Spec, spec_of
 from tapewire.gradients.backward import Steps
@@ -52,7 +54,8 @@ class Replay:
         captures: list[Capture],
     ) -> Steps[None]:
         trace = Trace(uploads, captures, {name: context.function(name) for name in stretch.functions})
-        space = Workspace(trace.tracer, Names(), trace)
+        space = Workspace(trace.tracer, Names(), trace, replicas=context.replicas)
+        space.stores = True
         for name in stretch.released:
             space.names.bind(name, Refused(NotFoundError(name)))
         for name, capture in read.items():
@@ -99,8 +102,9 @@ class Replay:
             asyncio.get_running_loop().run_in_executor(None, self._plan, graph)
 
     def _plan(self, graph: Graph) -> None:
-        plan = plan_for(graph)
-        self._bounds = _index_bounds(simplified(graph))
+        plan = plan_for(flattened(graph))
+        self._bounds = _index_bounds(plan.graph)
+        self._parallel = graph.parallel
         self.ready = plan.cost <= _HEAVIEST_COST or (plan.simple and plan.cost < float("inf"))
 
     def run(self, space: Workspace, lane: Lane, data: list[Array], captures: list[Capture]) -> bool:
@@ -126,9 +130,10 @@ class Replay:
         return True
 
     def _apply(self, lane: Lane, inputs: list[Handle]) -> list[Handle] | None:
-        if self._bounds is not None and all(inputs[i].array is not None for i, _ in self._bounds):
+        flat = [shard for x in inputs for shard in _shards(x)] if self._parallel and self._bounds else inputs
+        if self._bounds is not None and all(flat[i].array is not None for i, _ in self._bounds):
             for i, size in self._bounds:
-                checked_indices("", inputs[i].array, size)
+                checked_indices("", flat[i].array, size)
             lane.engine.kernels_run -= 1
             return lane.apply(self.site, inputs, self.updates)
         assert self.site.op.routine is not None
@@ -141,8 +146,16 @@ class Replay:
 
 def tensor_infos(ids: Sequence[str], handles: Sequence[Handle | None]) -> list[Any]:
     return [
-        h and replies.TensorInfo(name, h.spec.dtype_name, h.spec.shape) for name, h in zip(ids, handles, strict=True)
+        h and replies.TensorInfo(name, h.spec.dtype_name, h.spec.shape, shards=h.spec.shard_shapes)
+        for name, h in zip(ids, handles, strict=True)
     ]
+
+
+def _shards(x: Handle) -> list[Handle]:
+    """A tensor as the inputs of a flattened graph."""
+    if x.array is None or not x.spec.shards:
+        return [x] * (len(x.spec.shards) or 1)
+    return [Handle(spec_of(array), x.key, array) for array in shards_of(x.array, x.spec)]
 
 
 def _index_bounds(graph: Graph) -> list[tuple[int, int]] | None:
@@ -150,11 +163,21 @@ def _index_bounds(graph: Graph) -> list[tuple[int, int]] | None:
     bounds = set()
     for site, reads, _ in graph.steps:
         if site.may_fail:
-            indexes = site.op.name in ("SparseSoftmaxCrossEntropyWithLogits", "GatherV2", "_ScatterAdd")
-            if not indexes or reads[1] not in graph.inputs or site.inputs[1].large:
+            found = _step_bounds(site)
+            if found is None or any(reads[i] not in graph.inputs for i, _ in found):
                 return None
-            bounds.add((graph.inputs.index(reads[1]), site.inputs[0].shape[site.attrs.get("axis", -1)]))
+            bounds |= {(graph.inputs.index(reads[i]), size) for i, size in found}
     return sorted(bounds)
+
+
+def _step_bounds(site: Site) -> list[tuple[int, int]] | None:
+    if site.op is SIDE_BY_SIDE:
+        found = [(share.picks, _index_bounds(share.graph)) for share in site.attrs["shares"]]
+        if all(bounds is not None for _, bounds in found):
+            return [(picks[i], size) for picks, bounds in found for i, size in bounds or ()]
+    elif site.op.name in ("SparseSoftmaxCrossEntropyWithLogits", "GatherV2", "_ScatterAdd"):
+        return None if site.inputs[1].large else [(1, site.inputs[0].shape[site.attrs.get("axis", -1)])]
+    return None
 
 
 def replay(

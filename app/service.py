@@ -208,7 +208,9 @@ class Tenant:
             raise DataLossError(f"the file of the context {name!r} holds something else.")
         epoch = await shelf.next_epoch(name, record.epoch)
         limit = record.memory_limit_bytes
-        options = NewContext(mode=record.mode, on_error=record.on_error, memory_limit_bytes=limit, durable=True)
+        options = NewContext(
+            mode=record.mode, on_error=record.on_error, memory_limit_bytes=limit, durable=True, replicas=record.replicas
+        )
         actor, streams, *_ = self._service.start(name, options)
         # Views that cost the context nothing come back as whole tensors, which must not lock it out.
         ledger = actor.context.ledger

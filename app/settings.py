@@ -63,6 +63,7 @@ class Settings:
     max_mailbox: int = _setting(1024, "requests that may wait for one context; more get 429")
     max_queued_ops: int = _setting(100_000, "ops queued in one context before further requests wait")
     max_contexts: int = _setting(1024, "contexts that one key may have")
+    max_replicas: int = _setting(64, "replicas in one context")
     max_scopes: int = _setting(4096, "scopes in one context")
     max_tapes: int = _setting(1024, "tapes in one scope")
     max_functions: int = _setting(4096, "functions in one context")

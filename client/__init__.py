@@ -17,6 +17,7 @@ from tapewire.client.function import Function, custom_gradient
 from tapewire.client.functions import *  # noqa: F403
 from tapewire.client.http import NetworkError
 from tapewire.client.optimizers import SGD, Adam, Momentum
+from tapewire.client.replicas import all_reduce, replicate, shards
 from tapewire.client.tape import Tape
 from tapewire.client.tensor import Tensor, Variable
 from tapewire.wire.errors import (
@@ -42,6 +43,7 @@ __all__ = [
     "DeadlineExceededError", "FailedPreconditionError", "Function", "InternalError", "InvalidArgumentError",
     "Momentum", "NetworkError", "NotFoundError", "PermissionDeniedError", "ResourceExhaustedError", "Tape",
     "TapewireError", "Tensor", "UnauthenticatedError", "UnavailableError", "UnimplementedError", "Variable",
-    "cond", "connect", "connect_blocking", "custom_gradient", "ops", "scan", "while_loop",
+    "all_reduce", "cond", "connect", "connect_blocking", "custom_gradient", "ops", "replicate", "scan", "shards",
+    "while_loop",
 ]  # fmt: skip
 __all__ += functions.__all__

@@ -38,6 +38,7 @@ class Options(TypedDict, total=False):
     memory_limit_bytes: int
     durable: bool
     restore: str
+    replicas: int
 
 
 _CLIENT_OPTIONS = ("context", "api_key", "transport", "tls", "retry_s")
@@ -91,10 +92,11 @@ async def _connected(url: str | None, options: Options) -> AsyncIterator[Context
     async with embedded_service() if url is None else _remote_service(url, options) as (client, opener):
         http = Http(client, options.get("retry_s", 30.0))
         limits = await http.json("GET", "/v1/limits")
-        name = await _create(http, options)
+        info = await _create(http, options)
+        name = info["id"]
         path, stays = f"/v1/contexts/{name}", "context" in options or options.get("durable", False)
         channel = Channel(http, f"{path}/stream", None if options.get("transport") == "http" else opener(name))
-        session = Session(http, channel, path, limits, shared=stays)
+        session = Session(http, channel, path, limits, shared=stays, replicas=info.get("replicas") or 0)
         heartbeat = asyncio.create_task(_keep_alive(session, asks="ttl_s" not in options))
         try:
             await channel.connect()
@@ -107,14 +109,14 @@ async def _connected(url: str | None, options: Options) -> AsyncIterator[Context
                 await channel.close()
 
 
-async def _create(http: Http, options: Options) -> str:
+async def _create(http: Http, options: Options) -> Any:
     body: dict[str, Any] = {name: value for name, value in options.items() if name not in _CLIENT_OPTIONS}
     if "context" in options:
         body["id"] = check_id(options["context"], "context id")
     try:
-        return str((await http.json("POST", "/v1/contexts", body))["id"])
+        return await http.json("POST", "/v1/contexts", body)
     except AlreadyExistsError:
-        return options["context"]
+        return await http.json("GET", f"/v1/contexts/{options['context']}")
 
 
 async def _keep_alive(session: Session, asks: bool) -> None:

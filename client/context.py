@@ -10,12 +10,14 @@ import numpy as np
 from tapewire.client.formulas import as_python
 from tapewire.client.function import Arguments, Function, value_and_grad
 from tapewire.client.publishing import publish
+from tapewire.client.replicas import shard
 from tapewire.client.session import Session
 from tapewire.client.tape import Tape
 from tapewire.client.tensor import Tensor, Variable
 from tapewire.client.tracing import Defined
 from tapewire.client.trees import leaves_of, rebuild
 from tapewire.client.values import as_array
+from tapewire.executor.ops.parallel import require_replicas
 from tapewire.wire import commands
 from tapewire.wire.errors import InvalidArgumentError, NotFoundError
 from tapewire.wire.replies import Checked, TensorList
@@ -41,6 +43,15 @@ class Context:
         socket = self._session.channel.socket
         return "http" if socket is None else socket.kind
 
+    @property
+    def replicas(self) -> int | None:
+        """How many parts each parallel tensor has; None for a context without replicas."""
+        return self._session.replicas or None
+
+    def shard(self, value: Any, dtype: Any = None) -> Tensor:
+        """A parallel tensor, from an array or a tensor cut along axis 0 as evenly as it goes."""
+        return shard(self._session, value, dtype)
+
     def tensor(self, value: Any, dtype: Any = None, *, name: str | None = None, copy: bool = True) -> Tensor:
         """A tensor from an array, a number or nested lists. One with a `name` outlives its Python object.
 
@@ -50,14 +61,23 @@ class Context:
             return value.astype(dtype or value.dtype)
         return self._session.upload(as_array(value, dtype, copy), name)
 
-    def variable(self, value: Any, dtype: Any = None, *, name: str | None = None, trainable: bool = True) -> Variable:
-        """A variable from a tensor, an array, a number or nested lists. Tapes watch a trainable one unasked."""
+    def variable(
+        self, value: Any, dtype: Any = None, *, name: str | None = None, trainable: bool = True, mirrored: bool = False
+    ) -> Variable:
+        """A variable from a tensor, an array, a number or nested lists. Tapes watch a trainable one unasked.
+
+        A `mirrored` one has one value, which every replica can read. Its gradient is the sum of theirs.
+        """
+        if mirrored:
+            require_replicas("a mirrored variable", self._session.replicas)
         if self._session.tracing:
             raise InvalidArgumentError("a traced function runs its Python once, so make its variables before it.")
         if isinstance(value, Tensor):
-            made = self._session.variable_from(value if dtype is None else value.astype(dtype), name, trainable)
+            made = self._session.variable_from(
+                value if dtype is None else value.astype(dtype), name, trainable, mirrored
+            )
         else:
-            made = self._session.upload(as_array(value, dtype), name, trainable)
+            made = self._session.upload(as_array(value, dtype), name, trainable, mirrored)
         assert isinstance(made, Variable)
         return made
 
@@ -141,6 +161,10 @@ class Context:
     def stats(self) -> Any:
         """Waits for the context's figures for memory and work."""
         return self._request("GET", "", lambda reply: reply.json()["stats"])
+
+    def devices(self) -> Any:
+        """Waits for a list that says where each replica sits."""
+        return self._request("GET", "/devices", lambda reply: reply.json()["devices"])
 
     def _request(self, method: str, path: str, then: Callable[[httpx.Response], Any], **options: Any) -> Any:
         """A plain HTTP request, once the service has every command so far."""

@@ -6,17 +6,23 @@ from typing import Any
 import numpy as np
 
 from tapewire.client.function import Arguments
+from tapewire.client.replicas import replicate
 from tapewire.client.session import Session, session_of
 from tapewire.client.tensor import Tensor
 from tapewire.client.tracing import Body, Defined, Traced, issue_call, lifted_by
 from tapewire.client.trees import leaves_of, rebuild
 from tapewire.client.values import as_array
-from tapewire.executor.ops.spec import Spec
+from tapewire.executor.ops.spec import Spec, parallel
 from tapewire.wire.errors import InvalidArgumentError
 
 
 def _tensor(session: Session, value: Any, dtype: Any = None) -> Tensor:
     return value if isinstance(value, Tensor) else session.upload(as_array(value, dtype))
+
+
+def _number_as(session: Session, value: Any, like: Spec) -> Tensor:
+    tensor = _tensor(session, value, like.dtype)
+    return replicate(tensor) if like.shards else tensor
 
 
 def _trace(session: Session, function: Callable[..., Any], structure: Any, specs: Sequence[Spec]) -> Traced:
@@ -30,10 +36,15 @@ def _require_condition(what: str, specs: Sequence[Spec]) -> None:
         raise InvalidArgumentError(f"{what} must be one bool scalar, but it is {list(specs)}.")
 
 
+def _following(condition: Spec, specs: Sequence[Spec]) -> list[Spec]:
+    """What comes of a parallel condition is parallel."""
+    return [parallel([x] * len(condition.shards)) if condition.shards and not x.shards else x for x in specs]
+
+
 def _settle_carries(
     what: str, session: Session, initial: list[Any], trace: Callable[[list[Spec]], Traced], whole: bool
 ) -> tuple[list[Tensor], Traced]:
-    """A carry that starts as a Python number takes the dtype that the body returns for it."""
+    """A carry that starts as a Python number takes the dtype that the body returns for it, and its replicas."""
     floats = [x.dtype for x in initial if isinstance(x, Tensor) and x._spec.is_float]
     guesses = {int: "int64", float: np.result_type(*floats) if floats else None}
     carries = [_tensor(session, x, guesses.get(type(x))) for x in initial]
@@ -44,7 +55,7 @@ def _settle_carries(
             return carries, traced
         if len(returned) == len(carries):
             carries = [
-                _tensor(session, x, spec.dtype) if isinstance(x, int | float | list) else carry
+                _number_as(session, x, spec) if isinstance(x, int | float | list) else carry
                 for x, carry, spec in zip(initial, carries, returned, strict=True)
             ]
     raise InvalidArgumentError(
@@ -67,7 +78,8 @@ def cond(condition: Any, then: Callable[..., Any], otherwise: Callable[..., Any]
         )
     lifted = lifted_by(first, second)
     branches = {"then": Defined(first, lifted), "else": Defined(second, lifted)}
-    return rebuild(first.structure, iter(issue_call(session, "If", [*inputs, *lifted.values()], first.specs, branches)))
+    specs = _following(inputs[0]._spec, first.specs)
+    return rebuild(first.structure, iter(issue_call(session, "If", [*inputs, *lifted.values()], specs, branches)))
 
 
 def while_loop(
@@ -92,7 +104,8 @@ def while_loop(
         "max_iterations": int(max_iterations),
     }
     inputs = [*carries, *lifted.values()]
-    results = rebuild(structure, iter(issue_call(session, "While", inputs, [x._spec for x in inputs], attrs)))
+    specs = _following(test.specs[0], [x._spec for x in inputs])
+    results = rebuild(structure, iter(issue_call(session, "While", inputs, specs, attrs)))
     return results if several else results[0]
 
 
@@ -101,9 +114,9 @@ def scan(body: Callable[[Any, Any], tuple[Any, Any]], initial: Any, xs: Any) -> 
     (leaves, carry_structure), (cut, row_structure) = leaves_of(initial), leaves_of(xs)
     session = session_of([*leaves, *cut])
     cut = [_tensor(session, x) for x in cut]
-    if not cut or any(not x.shape or x.shape[0] != cut[0].shape[0] for x in cut):
+    if not cut or any(not x.shape or x.shape[0] != cut[0].shape[0] or x.shape[0] is None for x in cut):
         raise InvalidArgumentError(f"scan: xs must be tensors of one length, but they are {[x._spec for x in cut]}.")
-    rows = [x._spec.with_shape(x.shape[1:]) for x in cut]
+    rows = [x._spec.row() for x in cut]
 
     def pair(carry: Any, x: Any) -> tuple[Any, Any]:
         result = body(carry, x)
@@ -117,7 +130,7 @@ def scan(body: Callable[[Any, Any], tuple[Any, Any]], initial: Any, xs: Any) -> 
     )
     lifted, count = lifted_by(turn), len(carries)
     inputs = [*carries, *lifted.values()]
-    stacked = [spec.with_shape((len(cut[0]), *spec.shape)) for spec in turn.specs[count:]]
+    stacked = [spec.stacked(len(cut[0])) for spec in turn.specs[count:]]
     attrs = {"body": Defined(turn, lifted, count, carried=True), "num_carry": len(inputs)}
     results = issue_call(session, "Scan", inputs + cut, [x._spec for x in inputs] + stacked, attrs)
     return rebuild(turn.structure, iter(results[:count] + results[len(inputs) :]))  # type: ignore[no-any-return]

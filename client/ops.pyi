@@ -21,6 +21,9 @@ Add = AddV2
 def All(x: _Any, /, *, axis: int | Sequence[int] | None = ..., keep_dims: bool = ...) -> Tensor:
     """Whether all hold over `axis`, or over all axes."""
 
+def AllReduce(x: _Any, /, *, reduction: str = ...) -> Tensor:
+    """The `sum` or `mean` of the replicas' tensors, on every replica."""
+
 def Any(x: _Any, /, *, axis: int | Sequence[int] | None = ..., keep_dims: bool = ...) -> Tensor:
     """Whether any holds over `axis`, or over all axes."""
 
@@ -271,17 +274,27 @@ def Pack(*inputs: _Any, axis: int = ...) -> Tensor:
 def Pad(x: _Any, /, *, paddings: Sequence[Sequence[int]]) -> Tensor:
     """x with zeros before and after each axis."""
 
+def ParallelPack(*shards: _Any) -> Tensor:
+    """One parallel tensor, from an ordinary one for each replica. Their shapes may differ, but not in rank."""
+
+def ParallelUnpack(x: _Any, /) -> tuple[Tensor, ...]:
+    """Each replica's part of a parallel tensor."""
+
 def Pow(x: _Any, y: _Any, /) -> Tensor:
     """x to the power y. A negative power of an integer fails."""
 
 def Prod(x: _Any, /, *, axis: int | Sequence[int] | None = ..., keep_dims: bool = ...) -> Tensor:
     """The product over `axis`, or over all axes."""
 
-def RandomNormal(*, shape: int | Sequence[int], dtype: _Any = ..., seed: int | None = ...) -> Tensor:
-    """Standard normal draws. With `seed` they are always the same; without, they come from the context's stream."""
+def RandomNormal(
+    *, shape: int | Sequence[int], dtype: _Any = ..., seed: int | None = ..., parallel: bool | None = ...
+) -> Tensor:
+    """Standard normal draws, fixed by `seed` or from the context's stream. With `parallel`, on each replica."""
 
-def RandomUniform(*, shape: int | Sequence[int], dtype: _Any = ..., seed: int | None = ...) -> Tensor:
-    """Uniform draws from [0, 1). With `seed` they are always the same; without, they come from the context's stream."""
+def RandomUniform(
+    *, shape: int | Sequence[int], dtype: _Any = ..., seed: int | None = ..., parallel: bool | None = ...
+) -> Tensor:
+    """Uniform draws from [0, 1), fixed by `seed` or from the context's stream. With `parallel`, on each replica."""
 
 def Range(*, start: float = ..., limit: float, delta: float = ..., dtype: _Any = ...) -> Tensor:
     """The numbers from `start` up to, but without, `limit`, in steps of `delta`."""
@@ -305,6 +318,9 @@ def Relu6(x: _Any, /) -> Tensor:
 
 def ReluGrad(gradients: _Any, features: _Any, /) -> Tensor:
     """The gradients where the features are above 0, else 0."""
+
+def Replicate(x: _Any, /, *, replicas: int | None = ...) -> Tensor:
+    """An ordinary tensor on every replica. Its gradient sums over them. `replicas` is always the context's."""
 
 def Reshape(x: _Any, /, *, shape: int | Sequence[int]) -> Tensor:
     """The same elements in another shape, in which one size may be -1."""

@@ -11,7 +11,7 @@ from tapewire.wire.errors import InvalidArgumentError
 
 
 def _slot(like: Variable) -> Any:
-    return like._session.variable_from(op("ZerosLike", like), None, trainable=False)
+    return like._session.variable_from(op("ZerosLike", like), None, trainable=False, mirrored=like.mirrored)
 
 
 def _in_order(tree: Any) -> list[Any]:
@@ -97,7 +97,7 @@ class Adam(_Optimizer):
         self._moments = [(_slot(variable), _slot(variable)) for variable in self.variables]
         # Each variable counts its own steps, as a None gradient skips one.
         self._powers: list[Any] = [
-            [x._session.upload(as_array(beta, x.dtype), trainable=False) for beta in (beta1, beta2)]
+            [x._session.upload(as_array(beta, x.dtype), None, False, bool(x._spec.shards)) for beta in (beta1, beta2)]
             for x in self.variables
         ]
 

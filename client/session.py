@@ -16,13 +16,14 @@ from tapewire.client.channel import SOCKET_BYTES, Channel, Frame
 from tapewire.client.http import Http
 from tapewire.client.outbox import Outbox
 from tapewire.client.sheet import Sheet, State
-from tapewire.client.tensor import Number, Tensor, Variable
+from tapewire.client.tensor import Mirrored, MirroredVariable, Number, Tensor, Variable
 from tapewire.client.values import as_array, json_literal, plain
 from tapewire.executor.ops.binding import BINDINGS, Binding, bind
 from tapewire.executor.ops.notation import with_floats_kept
+from tapewire.executor.ops.parallel import COLLECTIVES, collective_attrs, not_mirrored, not_replicated, require_replicas
 from tapewire.executor.ops.random import KEY
 from tapewire.executor.ops.record import OPS, Site
-from tapewire.executor.ops.spec import Spec, spec, spec_of
+from tapewire.executor.ops.spec import Spec, parallel, spec, spec_of
 from tapewire.wire import commands
 from tapewire.wire.dtypes import DTYPES, FLOAT64, NAMES, Array
 from tapewire.wire.errors import (
@@ -51,7 +52,10 @@ class _PlainOp(Struct, tag_field="do", tag="op", omit_defaults=True, gc=False):
 
 
 class Session:
-    def __init__(self, http: Http, channel: Channel, path: str, limits: Mapping[str, int], shared: bool) -> None:
+    def __init__(
+        self, http: Http, channel: Channel, path: str, limits: Mapping[str, int], shared: bool, replicas: int = 0
+    ) -> None:
+        self.replicas = replicas
         self.http = http
         self.channel = channel
         self.path = path
@@ -141,13 +145,37 @@ class Session:
         for position, x in enumerate(operands[: op.updates]):
             if not isinstance(x, Variable):
                 raise InvalidArgumentError(f"{name}: input {position} must be a variable; make it with ctx.variable.")
-        binding: Binding = bind(
-            name, [KEY] * op.draws + [x._spec if isinstance(x, Tensor) else x for x in operands], attrs
-        )
-        site = binding.site
+        if self.replicas or name in COLLECTIVES or attrs.get("parallel") is True:
+            site, kind = self._among_replicas(name, given, operands, attrs)
+        else:
+            site, kind = bind(name, [KEY] * op.draws + _signature(operands), attrs).site, Tensor
         untyped = bool(numbers) and len(numbers) == sum(isinstance(x, Tensor) for x in operands) and name != "Cast"
-        results = self.write_op(name, operands, attrs, site.outputs[op.updates :], site, Number if untyped else Tensor)
+        kind = Number if untyped and name not in COLLECTIVES else kind
+        results = self.write_op(name, operands, attrs, site.outputs[op.updates :], site, kind)
         return None if op.updates else tuple(results) if op.multiple else results[0]
+
+    def _among_replicas(
+        self, name: str, given: Sequence[Any], operands: list[Any], attrs: dict[str, Any]
+    ) -> tuple[Site, type[Tensor]]:
+        """The site, and the class of its results. It adds to `operands` and `attrs` what the service needs said."""
+        op, keys = OPS[name], []
+        if op.draws:
+            if attrs.setdefault("parallel", self.state.get().sheet.parallel and "seed" not in attrs) is True:
+                require_replicas(f"{name}: 'parallel'", self.replicas)
+            keys = [parallel([KEY] * self.replicas) if attrs["parallel"] is True else KEY]
+        checked = collective_attrs(name, len(operands), attrs, self.replicas) if name in COLLECTIVES else attrs
+        binding: Binding = bind(name, keys + _signature(operands), checked)
+        site = binding.site
+        if op.updates and binding.casts and not (site.op.mapped or operands[0].mirrored):
+            raise not_mirrored(name)
+        for i in site.attrs["implicit"] if site.op.mapped else ():
+            if isinstance(given[i], Mirrored | Number) or not isinstance(given[i], Tensor):
+                operands[i] = self.issue("Replicate", [operands[i]], None)
+            elif type(operands[i]) is not MirroredVariable:
+                raise not_replicated(f"{name}: input {i}")
+        common = [isinstance(x, Mirrored | MirroredVariable | Number) for x in given if isinstance(x, Tensor)]
+        mirrored = common and all(common) and name not in COLLECTIVES
+        return site, Mirrored if mirrored else Tensor
 
     def write_op(
         self,
@@ -162,7 +190,10 @@ class Session:
         inputs = [x.id if isinstance(x, Tensor) else json_literal(x) for x in operands]
         with self.lock:
             sheet = self.sheet()
-            results = [(kind if spec.is_float else Tensor)(self, sheet, sheet.take_id(), spec) for spec in outputs]
+            results = [
+                (kind if spec.is_float or kind is Mirrored else Tensor)(self, sheet, sheet.take_id(), spec)
+                for spec in outputs
+            ]
             sheet.commands.append(
                 commands.Op(op=name, inputs=inputs, attrs=attrs or None, outputs=[x.id for x in results])
             )
@@ -184,12 +215,14 @@ class Session:
             return sheet.refer(x)
         return x
 
-    def upload(self, array: Array, name: str | None = None, trainable: bool | None = None) -> Tensor:
+    def upload(
+        self, array: Array, name: str | None = None, trainable: bool | None = None, mirrored: bool = False
+    ) -> Tensor:
         """A variable unless `trainable` is None. The array must not change until it is sent."""
         with self.lock:
             if not self.outbox.has_room(array.nbytes):
                 self.flush()
-            tensor = self._new(spec_of(array), name, trainable)
+            tensor = self._new(spec_of(array), name, trainable, mirrored)
             self.outbox.commands.append(
                 commands.Tensor(
                     id=tensor.id,
@@ -198,22 +231,26 @@ class Session:
                     part=self.outbox.attach(array),
                     variable=trainable is not None,
                     trainable=trainable is not False,
+                    mirrored=mirrored,
                 )
             )
             tensor._remember(array)
             self.flush_if_full()
         return tensor
 
-    def variable_from(self, source: Tensor, name: str | None, trainable: bool) -> Tensor:
+    def variable_from(self, source: Tensor, name: str | None, trainable: bool, mirrored: bool = False) -> Tensor:
         source = self.operand(source)
+        described = source._spec
+        if mirrored and described.shards:
+            described = bind("_Agreed", [described], {"what": ""}).site.outputs[0]
         with self.lock:
-            variable = self._new(source._spec, name, trainable)
+            variable = self._new(described, name, trainable, mirrored)
             self.outbox.commands.append(
-                commands.Tensor(id=variable.id, source=source.id, variable=True, trainable=trainable)
+                commands.Tensor(id=variable.id, source=source.id, variable=True, trainable=trainable, mirrored=mirrored)
             )
         return variable
 
-    def _new(self, described: Spec, name: str | None, trainable: bool | None) -> Tensor:
+    def _new(self, described: Spec, name: str | None, trainable: bool | None, mirrored: bool) -> Tensor:
         outbox = self.outbox
         outbox.switch(self.caller())
         if name in self._named:
@@ -221,7 +258,7 @@ class Session:
         given = outbox.take_id() if name is None else commands.check_id(name, "name")
         if trainable is None:
             return Tensor(self, outbox, given, described, name is None)
-        variable = Variable(self, outbox, given, described, name is None, trainable)
+        variable = (MirroredVariable if mirrored else Variable)(self, outbox, given, described, name is None, trainable)
         if name is not None:
             self._named[name] = variable
         return variable
@@ -229,11 +266,18 @@ class Session:
     def named(self, listed: ListedTensor) -> Tensor:
         """One object for each variable, so that tapes know it as one."""
         described = spec(DTYPES[listed.dtype], listed.shape)
+        if listed.shards:
+            described = parallel([described.with_shape(shape) for shape in listed.shards])
         if not listed.variable:
             return Tensor(self, self.outbox, listed.id, described, owned=False)
         known = self._named.get(listed.id)
-        if known is None or (known._spec, known.trainable) != (described, listed.trainable):
-            known = self._named[listed.id] = Variable(self, self.outbox, listed.id, described, False, listed.trainable)
+        if known is None or (known._spec, known.trainable, known.mirrored) != (
+            described,
+            listed.trainable,
+            listed.mirrored,
+        ):
+            kind = MirroredVariable if listed.mirrored else Variable
+            known = self._named[listed.id] = kind(self, self.outbox, listed.id, described, False, listed.trainable)
         return known
 
     def flush_if_full(self) -> None:
@@ -279,6 +323,9 @@ class Session:
                 "tw.cond or tw.while_loop in place of Python's `if` and `while`."
             )
 
+        if self.replicas and any(x._spec.shards for x in tensors):
+            raise InvalidArgumentError("a parallel tensor has a value on each replica; read tw.shards(tensor).")
+
         def deliver(arrays: list[Array]) -> Any:
             for tensor, array in zip(tensors, arrays, strict=True):
                 tensor._remember(array)
@@ -289,7 +336,7 @@ class Session:
             return self.ask(reads, timeout_s, deliver)
         # A large value is fetched by a request of its own, by when a variable may have moved on.
         kept = [self.operand(x) for x in tensors]
-        kept = [self.variable_from(x, None, False) if type(x) is Variable and _is_bulky(x) else x for x in kept]
+        kept = [self.variable_from(x, None, False) if isinstance(x, Variable) and _is_bulky(x) else x for x in kept]
 
         async def with_bulky(small: list[Array]) -> Any:
             params = {} if timeout_s is None else {"timeout_s": timeout_s}
@@ -335,6 +382,10 @@ def session_of(values: Sequence[Any]) -> Session:
 async def _finish(results: Awaitable[list[Any]], then: Callable[[list[Any]], Any]) -> Any:
     outcome = then(await results)
     return await outcome if type(outcome) is CoroutineType else outcome
+
+
+def _signature(operands: Sequence[Any]) -> list[Any]:
+    return [x._spec if isinstance(x, Tensor) else x for x in operands]
 
 
 def _is_bulky(tensor: Tensor) -> bool:

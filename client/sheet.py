@@ -34,6 +34,9 @@ class Ids:
 
 
 class Sheet:
+    # Whether it is the body of a function of parallel tensors, in which each replica draws its own numbers.
+    parallel = False
+
     def __init__(self, prefix: str) -> None:
         self.commands: list[Any] = []
         self.ids = Ids(f"{prefix}t")

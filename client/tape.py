@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
+from tapewire.client.replicas import replicate
 from tapewire.client.session import Session
 from tapewire.client.sheet import Sheet, State
 from tapewire.client.tensor import Tensor
 from tapewire.client.trees import leaves_of, rebuild
 from tapewire.client.values import as_array
 from tapewire.executor.ops.flow import Trail, explain_null, upstream
+from tapewire.executor.ops.parallel import not_replicated, require_readable
 from tapewire.executor.ops.record import OPS, Site
 from tapewire.executor.ops.spec import Spec, spec
 from tapewire.wire import commands
@@ -23,6 +25,11 @@ Unconnected = Literal["none", "zero"]
 # Stands for an op whose inside only the service knows. A gradient may pass to any of its inputs.
 OPAQUE = Site(dataclasses.replace(OPS["Call"], infer=lambda: [spec(FLOAT64, ())]), {}, [])
 OPAQUE.flows = -1
+
+
+def _require_ordinary(what: str, *tensors: Tensor) -> None:
+    for x in tensors:
+        require_readable(f"{what}: the target or a source", x._spec)
 
 
 class Tape:
@@ -118,12 +125,14 @@ class Tape:
     def jacobian(self, target: Tensor, sources: Any, unconnected: Unconnected = "none") -> Any:
         """For each source, the target's shape followed by the source's; by whichever mode is cheaper."""
         y, (xs, structure) = self._one(target, "jacobian", scalar=False), self._tensors(sources, "sources")
+        _require_ordinary("jacobian", y, *xs)
         specs = [x._spec.with_shape(y.shape + x.shape) for x in xs]
         return rebuild(structure, iter(self._ask(commands.Jacobian, [y], xs, specs, unconnected, [])))
 
     def hessian(self, target: Tensor, sources: Any, unconnected: Unconnected = "none") -> Any:
         """Of a scalar. For several sources, `hessian[a][b]` has a's shape followed by b's."""
         y, (xs, structure) = self._one(target, "hessian", scalar=True), self._tensors(sources, "sources")
+        _require_ordinary("hessian", y, *xs)
         specs = [b._spec.with_shape(a.shape + b.shape) for a in xs for b in xs]
         blocks = iter(self._ask(commands.Hessian, [y], xs, specs, unconnected, []))
         return rebuild(structure, (rebuild(structure, blocks) for _ in xs))
@@ -171,6 +180,11 @@ class Tape:
         for i, (value, like) in enumerate(zip(values, likes, strict=True)):
             if not isinstance(value, Tensor):
                 value = self._session.upload(as_array(value, like.dtype if like._spec.is_float else None))
+                value = replicate(value) if like._spec.shards else value
+            if like._spec.shards and not value._spec.shards:
+                raise not_replicated(f"{what}[{i}]")
+            if value._spec.shard_shapes != like._spec.shard_shapes:
+                raise InvalidArgumentError(f"{what}[{i}] is {value._spec}, but must be shaped as {like._spec}.")
             if value.shape != like.shape:
                 raise InvalidArgumentError(f"{what}[{i}] has shape {value.shape}, but must have {like.shape}.")
             tensors.append(self._session.operand(value))

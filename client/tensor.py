@@ -43,7 +43,7 @@ class Tensor(Operand):
     def __del__(self) -> None:
         outbox = self._session.outbox
         if self._owned and self._sheet is outbox:
-            if self._spec.large or type(self) is Variable:
+            if self._spec.large or type(self) in _VARIABLES:
                 outbox.dropped.append(("tensor", self.id))
             else:
                 outbox.dropped_small.append(self.id)
@@ -53,7 +53,7 @@ class Tensor(Operand):
 
     @property
     def device(self) -> str:
-        return DEVICE
+        return f"{DEVICE}:0-{len(self._spec.shards) - 1}" if self._spec.shards else DEVICE
 
     def numpy(self, timeout_s: float | None = None) -> Any:
         """The value as a NumPy array. Await it, unless the connection is a blocking one."""
@@ -116,10 +116,16 @@ class _LargeNumber(Number):
     NARROWEST = FLOAT32
 
 
+class Mirrored(Tensor):
+    """Computed from mirrored variables and numbers alone, and so replicated wherever it meets a parallel tensor."""
+
+    __slots__ = ()
+
+
 def kind_of(value: Any) -> type[Tensor]:
     """The class of the placeholder that stands for an argument in a trace."""
     if type(value) is not float:
-        return type(value) if isinstance(value, Number) else Tensor
+        return type(value) if isinstance(value, Number | Mirrored) else Tensor
     if not 65504 < abs(value) < math.inf:
         return Number
     return _LargeNumber if abs(value) < 3.4e38 else Tensor
@@ -129,6 +135,7 @@ class Variable(Tensor):
     """A tensor that can be assigned. An op reads the value that it has when the op is issued."""
 
     __slots__ = ("trainable",)
+    mirrored = False
 
     def __init__(self, session: "Session", sheet: Sheet, name: str, spec: Spec, owned: bool, trainable: bool) -> None:
         super().__init__(session, sheet, name, spec, owned)
@@ -154,7 +161,15 @@ class Variable(Tensor):
         return self
 
     def __deepcopy__(self, memo: object) -> "Tensor":
-        return self._session.variable_from(self, None, self.trainable)
+        return self._session.variable_from(self, None, self.trainable, self.mirrored)
 
     def _remember(self, array: Array) -> None:
         """A function call may change a variable unseen, so its value is never known."""
+
+
+class MirroredVariable(Variable):
+    __slots__ = ()
+    mirrored = True
+
+
+_VARIABLES = (Variable, MirroredVariable)

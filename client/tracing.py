@@ -22,6 +22,7 @@ class Body(Sheet):
         super().__init__("_")
         self.session = session
         self.parent = session.state.get().sheet
+        self.parallel = self.parent.parallel
         self.params: list[Tensor] = []
         # By key: the context's tensors that it uses, itself or through a call.
         self.captured: dict[int, Tensor] = {}
@@ -37,6 +38,7 @@ class Body(Sheet):
         self.active.append(self.trail)
 
     def param(self, spec: Spec, kind: type[Tensor] = Tensor) -> Tensor:
+        self.parallel |= bool(spec.shards)
         self.params.append(kind(self.session, self, f"_arg{len(self.params)}", spec))
         return self._followed(self.params[-1])
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from tapewire.executor.handles import CONSTANT_KEY, Handle
-from tapewire.executor.ops.binding import BINDINGS, Binding, bind
+from tapewire.executor.ops.binding import BINDINGS, Binding, bind, site_for
 from tapewire.executor.ops.notation import Operand
+from tapewire.executor.ops.parallel import mapped_site
 from tapewire.executor.ops.record import Site
 from tapewire.executor.ops.spec import Spec, spec_of
 from tapewire.executor.runs import Updates
@@ -59,6 +60,9 @@ class Dispatcher:
     def full(self, spec: Spec, value: int) -> Handle:
         """A constant that takes no memory, however large it is."""
         scalar = Handle(spec.with_shape(()), CONSTANT_KEY, spec.dtype.type(value))
+        if spec.shards:
+            sites = [site_for("BroadcastTo", [scalar.spec], shape=shard.shape) for shard in spec.shards]
+            return self.apply(mapped_site(sites, [scalar.spec]), [scalar])[0]
         return self.op("BroadcastTo", scalar, shape=spec.shape)
 
 

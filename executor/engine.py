@@ -15,7 +15,7 @@ from tapewire.executor.buffers import Buffer, Ledger
 from tapewire.executor.handles import Handle, new_key
 from tapewire.executor.kernels import Budget, aliases_input, finish
 from tapewire.executor.ops.record import INLINE_COST, Site
-from tapewire.executor.ops.spec import spec, spec_of
+from tapewire.executor.ops.spec import Spec, spec, spec_of
 from tapewire.executor.runner import Runner
 from tapewire.executor.runs import Node, Run, Updates, aborted_by
 from tapewire.executor.scheduler import Scheduler
@@ -49,9 +49,9 @@ class Engine:
         self._readers: dict[Handle, list[asyncio.Future[None]]] = {}
         self._barriers: list[_Barrier] = []
 
-    def adopt(self, array: Array) -> Handle:
+    def adopt(self, array: Array, described: Spec | None = None) -> Handle:
         """A tensor that takes `array` over. A large one must be held before the next `pump`."""
-        handle = Handle(spec_of(array), new_key(), array)
+        handle = Handle(described or spec_of(array), new_key(), array)
         if handle.spec.large:
             handle.buffer = Buffer(self.ledger, array.nbytes)
             self.ledger.attach(handle.buffer, array.reshape(-1).view(np.uint8))
@@ -174,7 +174,7 @@ class Lane:
                 arrays.append(handle.array)
             else:
                 try:
-                    if not site.op.multiple:
+                    if site.quick and not site.op.multiple:
                         outputs = [Handle(site.outputs[0], new_key(), (site.made_kernel or site.kernel)(*arrays))]
                     else:
                         outputs = _run_multiple(site, arrays)

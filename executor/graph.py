@@ -57,6 +57,13 @@ class Graph:
         """How many ops it has, counting those of the graphs it calls."""
         return sum(_size(step.site) for step in self.steps)
 
+    @functools.cached_property
+    def parallel(self) -> bool:
+        """Whether it has a parallel tensor anywhere."""
+        return any(x.shards for x in self.specs) or any(
+            graph.parallel for step in self.steps for graph in subgraphs(step.site)
+        )
+
     def forget(self) -> None:
         """Empties its caches, and those of the graphs under it.
 
@@ -87,6 +94,10 @@ class Graph:
 
 def subgraphs(site: Site) -> list[Graph]:
     return [value for value in site.attrs.values() if isinstance(value, Graph)] if site.op.routine else []
+
+
+def is_parallel(site: Site) -> bool:
+    return any(x.shards for x in site.inputs + site.outputs) or any(graph.parallel for graph in subgraphs(site))
 
 
 def _size(site: Site) -> int:

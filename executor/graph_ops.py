@@ -1,4 +1,4 @@
-"""The ops that run graphs: a call, a branch and three kinds of loop.
+"""The ops that run graphs: a call, a branch, three kinds of loop, and replicas side by side.
 
 They are not in the op table, as their attributes are graphs. Sites for them are made here.
 """
@@ -6,9 +6,10 @@ They are not in the op table, as their attributes are graphs. Sites for them are
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from tapewire.executor.graph import Graph
+from tapewire.executor.graph import Graph, Step
+from tapewire.executor.ops.parallel import ROUTINE_FOR
 from tapewire.executor.ops.record import Op, Role, Site
 from tapewire.executor.ops.spec import Spec, spec
 from tapewire.wire.dtypes import BOOL, INT64
@@ -29,6 +30,17 @@ def _routine(site: Site) -> Any:
     return _compiler().routine_for(site)
 
 
+ROUTINE_FOR.append(_routine)
+
+
+class Share(NamedTuple):
+    """One replica's work, and the positions of its inputs among those of all."""
+
+    replica: int
+    graph: Graph
+    picks: tuple[int, ...]
+
+
 def _op(name: str, infer: Callable[..., Sequence[Spec]], cost: Callable[..., float], may_fail: Any) -> Op:
     return Op(
         name,
@@ -44,7 +56,7 @@ def _op(name: str, infer: Callable[..., Sequence[Spec]], cost: Callable[..., flo
 
 
 def _infer_scan(body: Graph, carries: int, length: int, **_: Any) -> list[Spec]:
-    stacked = [row.with_shape((length, *row.shape)) for row in body.output_specs[carries:]]
+    stacked = [row.stacked(length) for row in body.output_specs[carries:]]
     return [*body.output_specs[:carries], *stacked]
 
 
@@ -68,6 +80,27 @@ SCAN = _op(
 )
 WHILE = _op("While", lambda body, **_: [*body.output_specs, COUNT], lambda **_: math.inf, True)
 COUNTED = _op("_Counted", lambda results, **_: results, lambda **_: math.inf, True)
+SIDE_BY_SIDE = _op(
+    "_SideBySide",
+    lambda shares: [x for share in shares for x in share.graph.output_specs],
+    lambda shares: sum(share.graph.cost for share in shares),
+    lambda site: any(share.graph.may_fail for share in site.attrs["shares"]),
+)
+
+
+def graph_of(site: Site) -> Graph:
+    """One op on its own, so that it can be compiled or differentiated like a function."""
+    if graph_of not in site.notes:
+        inputs = tuple(range(len(site.inputs)))
+        outputs = tuple(range(len(inputs), len(inputs) + len(site.outputs)))
+        site.notes[graph_of] = Graph(site.inputs + site.outputs, inputs, {}, [Step(site, inputs, outputs)], outputs)
+    graph: Graph = site.notes[graph_of]
+    return graph
+
+
+def side_by_side_site(shares: Sequence[Share], inputs: Sequence[Spec]) -> Site:
+    """The outputs are those of each share in turn."""
+    return Site(SIDE_BY_SIDE, {"shares": tuple(shares)}, inputs)
 
 
 def call_site(graph: Graph, custom: Any = None) -> Site:
@@ -90,9 +123,7 @@ def scan_site(body: Graph, carries: int, rows: int, length: int, reverse: bool =
 
     It returns the next carries, then values to stack.
     """
-    inputs = [
-        x.with_shape((length, *x.shape)) if carries <= i < carries + rows else x for i, x in enumerate(body.input_specs)
-    ]
+    inputs = [x.stacked(length) if carries <= i < carries + rows else x for i, x in enumerate(body.input_specs)]
     attrs = {"body": body, "carries": carries, "rows": rows, "length": length, "reverse": reverse}
     return Site(SCAN, attrs, inputs)
 

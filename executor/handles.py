@@ -41,13 +41,15 @@ class Handle(msgspec.Struct, eq=False, gc=False):
 class Variable:
     """A succession of values. An op reads the one that is current when it is queued."""
 
-    __slots__ = ("_holders", "key", "name", "spec", "trainable", "value")
+    __slots__ = ("_holders", "key", "mirrored", "name", "spec", "trainable", "value")
 
-    def __init__(self, name: str, value: Handle, trainable: bool) -> None:
+    def __init__(self, name: str, value: Handle, trainable: bool, mirrored: bool = False) -> None:
         """`value` must be a new handle: it takes the variable's key."""
         self.name = name
         self.spec = value.spec
         self.trainable = trainable
+        # Stored once, but every replica may read it without Replicate.
+        self.mirrored = mirrored
         self.key = value.key = -new_key() if trainable and value.spec.is_float else new_key()
         self.value = value
         self._holders = 0

@@ -135,4 +135,4 @@ def failure(site: Site, error: Exception) -> TapewireError:
 
 
 def view_of(block: Array | None, spec: Spec, offset: int = 0) -> Array:
-    return np.ndarray(spec.shape, spec.dtype, block, offset)
+    return np.ndarray(spec.stored_shape, spec.dtype, block, offset)

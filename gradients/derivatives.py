@@ -9,16 +9,18 @@ from tapewire.executor.graph_ops import call_site
 from tapewire.executor.handles import CONSTANT_KEY, Handle
 from tapewire.executor.ops.binding import site_for
 from tapewire.executor.ops.flow import explain_null
-from tapewire.executor.ops.spec import Spec
+from tapewire.executor.ops.parallel import not_replicated, require_readable
+from tapewire.executor.ops.spec import Spec, spec_of
 from tapewire.gradients import products
 from tapewire.gradients.backward import Path, Steps, Totals, find_path, walk
+from tapewire.gradients.functions.replicas import replicated
 from tapewire.gradients.graphs import Sparse
 from tapewire.gradients.names import Names
 from tapewire.gradients.rows import Rows, lookups_only
 from tapewire.gradients.tape import Tape, release
 from tapewire.gradients.workspace import Workspace
 from tapewire.wire import commands
-from tapewire.wire.errors import InvalidArgumentError, TapewireError
+from tapewire.wire.errors import InvalidArgumentError, TapewireError, shown
 from tapewire.wire.literals import read_literal
 from tapewire.wire.parsing import as_literal
 from tapewire.wire.replies import NullReason
@@ -80,6 +82,9 @@ def derive(space: Workspace, command: commands.Derivative) -> Steps[Derived]:
         raise InvalidArgumentError(f"{what} takes one target, but {len(targets)} came.")
     if isinstance(command, commands.Hessian | commands.Hvp) and targets[0].spec.rank:
         raise InvalidArgumentError(f"{what} needs a scalar target, but its shape is {list(targets[0].spec.shape)}.")
+    if command.fetch:
+        for spec in question.specs():
+            require_readable(f"a result of {what} to fetch", spec)
     specs = question.specs()
     ids = space.names.for_outputs(command.outputs, len(specs), what)
     space.surroundings.require(what, sum(spec.nbytes for spec in specs), space.names.held_by(ids))
@@ -205,6 +210,8 @@ def _token(dispatcher: Dispatcher, targets: Sequence[Handle]) -> Handle | None:
 
 
 def _as(dispatcher: Dispatcher, direction: Handle, like: Handle) -> Handle:
+    if like.spec.shards:
+        direction = replicated(dispatcher, direction, len(like.spec.shards))
     return direction if direction.spec is like.spec else dispatcher.op("Cast", direction, dtype=like.spec.dtype_name)
 
 
@@ -224,9 +231,14 @@ def direction(names: Names, place: str, operand: Any, like: Spec) -> Handle:
             handle = names.tensor(operand)
         else:
             array = read_literal(as_literal(operand), like.dtype if like.is_float else None)
-            handle = Handle(like.with_dtype(array.dtype).with_shape(array.shape), CONSTANT_KEY, array)
-        if handle.spec.shape != like.shape:
-            raise InvalidArgumentError(f"the shape is {list(handle.spec.shape)}, but must be {list(like.shape)}.")
+            handle = Handle(spec_of(array), CONSTANT_KEY, array)
+        if like.shards and not handle.spec.shards and isinstance(operand, str):
+            raise not_replicated(shown(operand))
+        if not like.shards:
+            require_readable("it", handle.spec)
+        for k in range(len(like.shards) or 1):
+            if (shape := handle.spec.on(k).shape) != like.on(k).shape:
+                raise InvalidArgumentError(f"the shape is {list(shape)}, but must be {list(like.on(k).shape)}.")
     except TapewireError as error:
         raise error.within(place) from None
     return handle

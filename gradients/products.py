@@ -13,6 +13,7 @@ from tapewire.executor.dispatcher import Dispatcher
 from tapewire.executor.graph import Tracer
 from tapewire.executor.handles import Handle
 from tapewire.executor.ops.flow import Entry, Trail
+from tapewire.executor.ops.parallel import require_readable
 from tapewire.executor.ops.spec import Spec
 from tapewire.gradients.backward import backward
 from tapewire.gradients.graphs import Sparse, gradient_graph, scan, spread
@@ -65,6 +66,11 @@ def _on_every_unit(dispatcher: Dispatcher, linear: _Linear, seed: Spec) -> Maybe
     return spread(scan(dispatcher, graph, [units, *linear.fixed], 0, 1, seed.size), present)
 
 
+def _require_ordinary(target: Handle, sources: Handles) -> None:
+    for x in (target, *sources):
+        require_readable("the target or a source of a Jacobian or a Hessian", x.spec)
+
+
 def jvp(
     dispatcher: Dispatcher, entries: Sequence[Entry], targets: Handles, sources: Handles, tangents: Handles
 ) -> MaybeHandles:
@@ -77,6 +83,7 @@ def jvp(
 def jacobian(
     dispatcher: Dispatcher, entries: Sequence[Entry], target: Handle, sources: Handles, mode: str = "auto"
 ) -> MaybeHandles:
+    _require_ordinary(target, sources)
     reverse = _reverse(entries, [target], sources)
     moving = [i for i, connected in enumerate(reverse.graph.present) if connected]
     # A column costs somewhat more than a row.
@@ -112,6 +119,7 @@ def recorded_gradient(
 
 def hessian(dispatcher: Dispatcher, trail: Trail, target: Handle, sources: Handles) -> MaybeHandles:
     """Block (a, b) is at a * len(sources) + b. It is null only if a source has no gradient at all."""
+    _require_ordinary(target, sources)
     blocks: MaybeHandles = []
     with recorded_gradient(dispatcher, trail, target, sources) as (gradients, entries):
         for a, gradient in zip(sources, gradients, strict=True):

@@ -12,6 +12,7 @@ inputs, the last function serves the rest. A function that names `needs` (a bool
 answers for all inputs at once, with a list. None, as a function or a result, is no gradient.
 """
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -42,6 +43,8 @@ class Rule(NamedTuple):
 
 
 RULES: dict[Op, Rule] = {}
+# Stands in the table for every op that is run on each replica.
+MAPPED = dataclasses.replace(OPS["Identity"], name="_Mapped")
 
 
 def define(op: str | Op, *partials: Partial | None, check: Any = None) -> None:
@@ -65,7 +68,7 @@ class Recipe:
     """A rule, worked out for one site and one set of watched inputs."""
 
     def __init__(self, site: Site, flows: int) -> None:
-        self.rule = RULES.get(site.op)
+        self.rule = RULES.get(MAPPED if site.op.mapped else site.op)
         partials = self.rule.partials if self.rule else [None]
         chosen = {i: partials[min(i, len(partials) - 1)] for i in range(len(site.inputs)) if flows >> i & 1}
         named = {name for partial in set(chosen.values()) if partial for name in _parameters(partial)}

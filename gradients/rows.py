@@ -12,7 +12,7 @@ from tapewire.executor.dispatcher import Backend, Dispatcher
 from tapewire.executor.handles import CONSTANT_KEY, Handle, Variable
 from tapewire.executor.ops.binding import bind, site_for
 from tapewire.executor.ops.flow import Entry
-from tapewire.executor.ops.record import Site
+from tapewire.executor.ops.record import OPS, Site
 from tapewire.executor.ops.spec import Spec
 from tapewire.gradients.backward import Path
 
@@ -70,6 +70,8 @@ class Rows:
         variable, *rate = (x.value if isinstance(x, Variable) else x for x in operands[:-1] or [None])
         if not isinstance(operands[0], Variable) or variable.spec is not self.spec or any(x is self for x in rate):
             return None
+        if any(isinstance(x, Handle) and x.spec.shards for x in rate):
+            return None
         bind(op, [self.spec, *(x.spec if isinstance(x, Handle) else x for x in rate), self.spec], None)
         ops = Dispatcher(backend)
         step = ops.op("Mul", *rate, self.values) if rate else self.values
@@ -79,13 +81,13 @@ class Rows:
 
 def lookups_only(path: Path, targets: Sequence[Handle], sources: Sequence[Handle]) -> dict[int, list[Entry]]:
     """By key, the large sources that reach the targets only through lookups of few rows; and those lookups."""
-    tables = {source.key: source.spec for source in sources if source.spec.large}
+    tables = {source.key: source.spec for source in sources if source.spec.large and not source.spec.shards}
     found: dict[int, list[Entry]] = {key: [] for key in tables.keys() - {target.key for target in targets}}
     for entry, _ in path:
         if not found:
             break
         site, _, inputs, outputs, _ = entry
-        if site.op.name == "GatherV2" and site.attrs["axis"] == 0 and inputs[0] in found:
+        if site.op is OPS["GatherV2"] and site.attrs["axis"] == 0 and inputs[0] in found:
             found[inputs[0]].append(entry)
             inputs = inputs[1:]
         for key in (*inputs, *outputs):

@@ -8,11 +8,21 @@ from tapewire.executor.dispatcher import Backend, Dispatcher
 from tapewire.executor.handles import CONSTANT_KEY, Handle, Variable
 from tapewire.executor.ops.binding import BINDINGS, Binding, bind, public_op, site_for
 from tapewire.executor.ops.control import CONTROL_OPS
+from tapewire.executor.ops.parallel import (
+    COLLECTIVES,
+    collective_attrs,
+    not_mirrored,
+    not_replicated,
+    require_readable,
+    require_replicas,
+)
 from tapewire.executor.ops.random import KEY, seeded_key
 from tapewire.executor.ops.record import Op, Site
+from tapewire.executor.ops.spec import Spec, parallel
 from tapewire.gradients import rules  # noqa: F401
 from tapewire.gradients.functions.calls import resolve_call
-from tapewire.gradients.functions.tracing import Surroundings
+from tapewire.gradients.functions.replicas import implicit_inputs, replica_keys, replicated
+from tapewire.gradients.functions.tracing import Capture, Surroundings
 from tapewire.gradients.names import Names, Refused
 from tapewire.gradients.rows import Rows
 from tapewire.gradients.tapes import Tapes
@@ -27,12 +37,22 @@ Bound = tuple[Sequence[str], Sequence[Any]]
 
 class Workspace:
     def __init__(
-        self, backend: Backend, names: Names, surroundings: Surroundings, ledger: Ledger | None = None
+        self,
+        backend: Backend,
+        names: Names,
+        surroundings: Surroundings,
+        ledger: Ledger | None = None,
+        replicas: int = 0,
     ) -> None:
         self.dispatcher = Dispatcher(backend)
         self.names = names
         self.tapes = Tapes(names, self.dispatcher, ledger, surroundings.captured_keys)
         self.surroundings = surroundings
+        self.replicas = replicas
+        # Whether an op that draws without a seed does so on each replica, unless it says otherwise.
+        self.parallel_draws = False
+        # In a trace nothing is stored yet, so what needs Replicate is refused when its graph is called.
+        self.stores = ledger is not None
 
     def op(self, command: commands.Op) -> Bound:
         """This is the hot path. A call seen before, of a small plain op, takes only this method."""
@@ -82,15 +102,27 @@ class Workspace:
         variables = [self._variable(op, command, i) for i in range(min(op.updates, len(inputs)))]
         if len({variable.key for variable in variables}) < len(variables):
             raise InvalidArgumentError(f"{op.name}: the same variable is given twice.")
+        attrs = command.attrs
+        if op.name in COLLECTIVES:
+            attrs, binding = collective_attrs(op.name, len(inputs), attrs, self.replicas), None
         if binding is None or op.draws:
             signature = [x.spec if type(x) is Handle else x for x in inputs]
-            binding = bind(command.op, [KEY] * op.draws + signature, command.attrs)
+            binding = bind(command.op, [KEY] * op.draws + signature, attrs)
         site = binding.site
+        if op.draws:
+            seed, wanted = site.attrs["seed"], site.attrs["parallel"]
+            if (self.parallel_draws and seed is None) if wanted is None else wanted:
+                require_replicas(f"{op.name}: 'parallel'", self.replicas)
+                site = bind(command.op, [parallel([KEY] * self.replicas)], attrs).site
+        if self.replicas:
+            self._check_parallel(command, site, site.outputs[op.updates :])
+            if variables and binding.casts and not variables[0].spec.shards and not variables[0].mirrored:
+                raise not_mirrored(op.name)
         ids = self.names.for_outputs(command.outputs, len(site.outputs) - op.updates, op.name)
         self._admit(site, [x for x in inputs if type(x) is Handle], ids, command.release, lambda: variables)
         if op.draws:
-            seed = site.attrs["seed"]
-            inputs = [self.surroundings.draw() if seed is None else Handle(KEY, CONSTANT_KEY, seeded_key(seed))]
+            key = self.surroundings.draw() if seed is None else Handle(KEY, CONSTANT_KEY, seeded_key(seed))
+            inputs = [replica_keys(self.dispatcher, key, self.replicas) if site.op.mapped else key]
         self.dispatcher.prepare(binding, inputs)
         for position, spec, array in binding.constants:
             if spec.large:  # a view could keep it, so it must be counted like any tensor
@@ -123,10 +155,31 @@ class Workspace:
         return None
 
     def _call(self, command: commands.Op, op: Op, inputs: list[Any]) -> Bound:
-        call, arguments = resolve_call(op, inputs, command.attrs or {}, self.surroundings)
+        call, arguments = resolve_call(op, inputs, command.attrs or {}, self.surroundings, self.replicas)
+        if self.replicas:
+            self._check_parallel(command, call.site, call.site.outputs[: call.returns], call.captures)
         ids = self.names.for_outputs(command.outputs, call.returns, op.name)
         self._admit(call.site, [], ids, command.release, call.written_variables)
+        if self.replicas:
+            pairs = zip(arguments, call.site.inputs, strict=False)
+            arguments = [replicated(self.dispatcher, x, self.replicas) if spec.shards else x for x, spec in pairs]
         return self.bind_results(ids, call.issue(self.dispatcher, arguments, self.surroundings), command.release)
+
+    def _check_parallel(
+        self, command: commands.Op, site: Site, results: Sequence[Spec], captures: Sequence[Capture] = ()
+    ) -> None:
+        for result in results if command.fetch else ():
+            require_readable(f"{command.op}: the result to fetch", result)
+        for i in implicit_inputs(site) if self.stores else ():
+            if i >= len(command.inputs):
+                found = captures[i - len(command.inputs)]
+                what = f"{getattr(found, 'name', 'a value')!r}, which the function captured,"
+            elif type(name := command.inputs[i]) is str:
+                found, what = self.names.find(name), f"input {i} ({name!r})"
+            else:
+                continue
+            if not (isinstance(found, Variable) and found.mirrored):
+                raise not_replicated(f"{command.op}: {what}")
 
     def _variable(self, op: Op, command: commands.Op, position: int) -> Variable:
         given = command.inputs[position]
@@ -178,6 +231,10 @@ class Workspace:
         """`data` stands in for the command's literal, if that came as a file or in a frame."""
         names = (command.variable and self.names.parent) or self.names
         (name,) = names.for_outputs(None if command.id is None else [command.id], 1, "a tensor")
+        if command.mirrored:
+            require_replicas("a mirrored variable", self.replicas)
+            if not command.variable:
+                raise InvalidArgumentError("'mirrored' goes with \"variable\": true.")
         if command.source is None:
             array = read_literal(command) if data is None else data
             self.surroundings.require("the tensor", array.nbytes, names.held_by([name]))
@@ -186,7 +243,7 @@ class Workspace:
             handle = self._copy(command, name)
         if names is not self.names and name in self.names.bound:
             self.names.release([name])
-        names.bind(name, Variable(name, handle, command.trainable) if command.variable else handle)
+        names.bind(name, Variable(name, handle, command.trainable, command.mirrored) if command.variable else handle)
         return name, handle
 
     def _copy(self, command: commands.Tensor, name: str) -> Handle:
@@ -199,7 +256,10 @@ class Workspace:
             list(source.spec.shape),
         ):
             raise InvalidArgumentError(f"'from' keeps the source's {source.spec}; use Cast or Reshape to change it.")
-        site = site_for("Identity", [source.spec])
+        if command.mirrored and source.spec.shards:
+            site = site_for("_Agreed", [source.spec], what="the value of a mirrored variable")
+        else:
+            site = site_for("Identity", [source.spec])
         self._admit(site, [source], [name])
         if command.variable:
             return self.surroundings.keep(site, source)

@@ -52,6 +52,7 @@ class Tensor(Literal, tag_field="do", tag="tensor"):
     source: str | None = field(default=None, name="from")
     variable: bool = False
     trainable: bool = True
+    mirrored: Annotated[bool, Meta(description="The variable has one value, which every replica can read.")] = False
     part: Annotated[int, Meta(ge=0, description="In a binary frame, the part with the data.")] | None = None
 
 
@@ -280,6 +281,7 @@ class NewContext(Body):
     memory_limit_bytes: Annotated[int, Meta(gt=0, le=2**63 - 1)] | None = None
     durable: Annotated[bool, Meta(description="Never expires, and is kept under `--data-dir` at each sync.")] = False
     restore: Annotated[str, Meta(description="The name of a save to start from.")] | None = None
+    replicas: Annotated[int, Meta(ge=1, description="How many parts each parallel tensor has.")] | None = None
 
 
 class Save(Body):

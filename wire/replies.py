@@ -2,13 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Struct, UnsetType, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from tapewire.wire.commands import Param, Values, described_as
 from tapewire.wire.dtypes import Array, DTypeName, Shape
 
 Numbers = Annotated[Any, described_as("Numbers")]
 Result = Annotated[Any, described_as("Result")]
+Shards = Annotated[
+    list[Shape] | None, Meta(description="Only of a parallel tensor: each replica's shape. `shape` is the first.")
+]
 
 
 class Reply(Struct, omit_defaults=True):
@@ -27,6 +30,7 @@ class TensorInfo(Reply):
     shape: Shape
     value: Values | UnsetType = UNSET
     base64: str | UnsetType = UNSET
+    shards: Shards = None
 
 
 class ListedTensor(Reply):
@@ -35,6 +39,8 @@ class ListedTensor(Reply):
     shape: Shape
     variable: bool
     trainable: bool
+    mirrored: bool = False
+    shards: Shards = None
 
 
 class TensorList(Reply):
@@ -172,6 +178,20 @@ class ContextInfo(Reply, omit_defaults=False):
     stats: Stats
     durable: bool = False
     epoch: int = 0
+    replicas: int | None = None
+
+
+class Device(Reply, omit_defaults=False):
+    """Where a replica's heavy work runs. `worker` is its address on a cluster, and null in one process."""
+
+    name: str
+    replica: int
+    worker: str | None = None
+    resident_bytes: int = 0
+
+
+class DeviceList(Reply):
+    devices: list[Device]
 
 
 class ContextSummary(Reply, omit_defaults=False):

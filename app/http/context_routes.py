@@ -77,6 +77,12 @@ async def list_tensors(exchange: Exchange) -> None:
     await exchange.reply(await actor_of(exchange).call(lambda context: context.list_tensors(scope, only)))
 
 
+@route("GET", f"{CONTEXT}/devices", reply=replies.DeviceList)
+async def list_devices(exchange: Exchange) -> None:
+    """Lists a context's replicas, and where each one sits."""
+    await exchange.reply(await actor_of(exchange).call(lambda context: context.devices()))
+
+
 @route("GET", f"{CONTEXT}/timeline", reply=replies.Timeline)
 async def timeline(exchange: Exchange) -> None:
     """A context's latest requests and kernels, as a file that Perfetto opens."""

@@ -53,6 +53,7 @@ class Keeper:
             on_error=options.on_error,
             memory_limit_bytes=options.memory_limit_bytes,
             epoch=epoch,
+            replicas=options.replicas,
         )
         self._waiting: list[Saved] = []
         self._writer: asyncio.Task[None] | None = None

@@ -3,11 +3,12 @@
 from collections import Counter
 
 from tapewire.app.context import Context
+from tapewire.app.replay import tensor_infos
 from tapewire.app.storage.manifest import FunctionRecord, TensorRecord
 from tapewire.app.storage.reading import Contents
 from tapewire.executor.engine import freed_bytes
 from tapewire.executor.handles import Handle, Variable, new_key
-from tapewire.executor.ops.spec import spec
+from tapewire.executor.ops.spec import Spec, parallel, spec
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.tracing import Capture
 from tapewire.gradients.names import Names
@@ -21,7 +22,7 @@ from tapewire.wire.errors import (
     TapewireError,
     shown,
 )
-from tapewire.wire.replies import Loaded, TensorInfo
+from tapewire.wire.replies import Loaded
 
 
 def load(contents: Contents, context: Context, scope_name: str | None = None, assign: bool = True) -> Loaded:
@@ -59,7 +60,8 @@ class _Load:
         finally:
             for value in self._values.values():
                 value.drop()
-        tensors = [TensorInfo(r.id, r.dtype, r.shape) for r in self._records.values() if r.id is not None]
+        named = {record.id: self._values[key] for key, record in self._records.items() if record.id is not None}
+        tensors = tensor_infos(list(named), list(named.values()))
         return Loaded(tensors, [function.name for function in functions], self._contents.renamed)
 
     def _check_tensors(self) -> None:
@@ -69,7 +71,7 @@ class _Load:
                 raise InvalidArgumentError(f"{count} tensors in the file would get the id {name!r}; rename them.")
         leaving: list[Handle] = []
         for key, record in self._records.items():
-            stored = spec(DTYPES[record.dtype], record.shape)
+            stored = self._spec(key, record)
             if record.id is None:
                 continue
             variable = self._root.bound.get(record.id)
@@ -89,6 +91,20 @@ class _Load:
         needed = sum(array.nbytes for array in self._contents.arrays.values())
         self._context.ledger.require("the file", needed, freed_bytes(leaving))
 
+    def _spec(self, key: str, record: TensorRecord) -> Spec:
+        dtype, replicas = DTYPES[record.dtype], self._context.replicas
+        if record.shards is None:
+            return spec(dtype, record.shape)
+        if len(record.shards) != replicas or not replicas:
+            raise InvalidArgumentError(
+                f"the file's tensor {shown(key)} is parallel over {len(record.shards)} replicas, but the context has "
+                f"{replicas or 'none'}; create one with that number of 'replicas'."
+            )
+        found = parallel([spec(dtype, shape) for shape in record.shards])
+        if found.stored_shape != record.shape:
+            raise InvalidArgumentError(f"the shards of the file's tensor {shown(key)} do not add up to its size.")
+        return found
+
     def _captures_leaving(self) -> list[Handle]:
         """What the functions that are about to be replaced hold."""
         known = self._context.library.by_name
@@ -98,10 +114,10 @@ class _Load:
 
     def _adopt(self, key: str, record: TensorRecord) -> None:
         if record.failure is None:
-            value = self._context.engine.adopt(self._contents.arrays[key])
+            value = self._context.engine.adopt(self._contents.arrays[key], self._spec(key, record))
         else:
             error = BY_CODE.get(record.failure.code, InternalError)(record.failure.detail)
-            value = Handle(spec(DTYPES[record.dtype], record.shape), new_key(), error=error)
+            value = Handle(self._spec(key, record), new_key(), error=error)
         value.hold()
         self._values[key] = value
         if not record.variable:
@@ -110,8 +126,8 @@ class _Load:
             twin = Handle(value.spec, new_key(), value.array, value.buffer, error=value.error)
             self._captures[key] = twin if shared else value
         else:
-            name = record.id or self._called.get(key, key)
-            self._captures[key] = self._targets.get(key) or Variable(name, value, record.trainable)
+            name, mirrored = record.id or self._called.get(key, key), record.mirrored and bool(self._context.replicas)
+            self._captures[key] = self._targets.get(key) or Variable(name, value, record.trainable, mirrored)
 
     def _define_functions(self) -> list[Definition]:
         """Those that get a name."""
@@ -137,7 +153,9 @@ class _Load:
 
         if any(at >= len(earlier) or earlier[at].name != name for name, at in record.callees.items()):
             raise InvalidArgumentError("it calls a function that the file does not hold.")
-        return Definition(source, find, {name: earlier[at] for name, at in record.callees.items()})
+        return Definition(
+            source, find, {name: earlier[at] for name, at in record.callees.items()}, self._context.replicas
+        )
 
     def _commit(self, functions: list[Definition]) -> None:
         for key, record in self._records.items():

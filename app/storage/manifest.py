@@ -37,6 +37,9 @@ class TensorRecord(Record, kw_only=True):
     trainable: bool = True
     sha256: str | None = None
     failure: Failure | None = None
+    mirrored: bool = False
+    # Of a parallel tensor, each replica's shape. Its data is then flat: one replica's after another's.
+    shards: list[tuple[_Count, ...]] | None = None
 
 
 class FunctionRecord(Record):
@@ -63,6 +66,7 @@ class ContextRecord(Record):
     on_error: Literal["isolate", "abort"]
     memory_limit_bytes: _Count | None
     epoch: _Count
+    replicas: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
 class Manifest(Record):

@@ -104,9 +104,10 @@ class Snapshot:
         records: dict[str, TensorRecord] = {}
         arrays: list[tuple[str, Array]] = []
         for key, name, tensor, value in self._items:
-            record = records[key] = TensorRecord(id=name, dtype=value.spec.dtype_name, shape=value.spec.shape)
+            record = records[key] = TensorRecord(id=name, dtype=value.spec.dtype_name, shape=value.spec.stored_shape)
+            record.shards = value.spec.shard_shapes
             if isinstance(tensor, Variable):
-                record.variable, record.trainable = True, tensor.trainable
+                record.variable, record.trainable, record.mirrored = True, tensor.trainable, tensor.mirrored
             if error := (value.error if value.waiters is None else _UNFINISHED):
                 record.failure = Failure(code=error.code, detail=error.problem()["detail"])
             else:

@@ -8,8 +8,9 @@ from typing import Protocol
 import numpy as np
 
 from tapewire.executor.buffers import aligned_bytes
+from tapewire.executor.compiler.replicas import SideBySide
 from tapewire.executor.graph import Graph
-from tapewire.executor.graph_ops import IF, SCAN
+from tapewire.executor.graph_ops import IF, SCAN, SIDE_BY_SIDE
 from tapewire.executor.kernels import Budget, Outs, Routine, Work, finish, view_of
 from tapewire.executor.ops.arrays import filled
 from tapewire.executor.ops.record import INLINE_COST, Site
@@ -30,7 +31,9 @@ class Body(Routine, Protocol):
 
 
 def composite(site: Site, body_for: Callable[[Graph], Body]) -> Routine:
-    """For an If, a Scan or a While."""
+    """For an If, a Scan, a While, or replicas side by side."""
+    if site.op is SIDE_BY_SIDE:
+        return SideBySide(site, [body_for(share.graph) for share in site.attrs["shares"]])
     if site.op is IF:
         return Branch(site, body_for(site.attrs["then"]), body_for(site.attrs["otherwise"]))
     return (Scan if site.op is SCAN else While)(site, body_for(site.attrs["body"]))

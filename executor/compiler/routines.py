@@ -1,11 +1,13 @@
 """Finds, or makes, the routine that runs a graph or a graph op."""
 
+from tapewire.executor.compiler.flatten import flattened
 from tapewire.executor.compiler.loops import Counted, composite
 from tapewire.executor.compiler.plan import Plan
+from tapewire.executor.compiler.replicas import Sharded
 from tapewire.executor.compiler.simplify import simplified
 from tapewire.executor.compiler.tiers import Tiers
-from tapewire.executor.graph import Graph, Step
-from tapewire.executor.graph_ops import CALL, COUNTED
+from tapewire.executor.graph import Graph
+from tapewire.executor.graph_ops import CALL, COUNTED, graph_of
 from tapewire.executor.kernels import Routine
 from tapewire.executor.ops.record import Site
 
@@ -20,11 +22,7 @@ def plan_for(graph: Graph) -> Plan:
 
 def routine_for(site: Site) -> Routine:
     """The best there is by now. Ask again for each call."""
-    if site.op is CALL:
-        return _best(site.attrs["graph"])
-    if _best not in site.notes:
-        site.notes[_best] = _graph_of(site)
-    return _best(site.notes[_best])
+    return _best(site.attrs["graph"] if site.op is CALL else graph_of(site))
 
 
 def plain_routine(site: Site) -> Routine:
@@ -40,19 +38,22 @@ def plain_routine(site: Site) -> Routine:
 
 def fused_ops(graph: Graph) -> list[list[str]]:
     """The ops of each native loop in the graph's current plan."""
-    tiers: Tiers | None = graph.notes.get(Tiers)
+    tiers: Tiers | None = flattened(graph).notes.get(Tiers)
     return tiers.fused_ops() if tiers else []
 
 
 def _best(graph: Graph) -> Routine:
     tiers: Tiers | None = graph.notes.get(Tiers)
     if tiers is None:
+        if graph.parallel:
+            return _best_parallel(graph)
         tiers = graph.notes.setdefault(Tiers, Tiers(plan_for(graph)))
     return tiers.current()
 
 
-def _graph_of(site: Site) -> Graph:
-    """A loop or a branch on its own, so that it can be compiled like a function."""
-    inputs = tuple(range(len(site.inputs)))
-    outputs = tuple(range(len(inputs), len(inputs) + len(site.outputs)))
-    return Graph(site.inputs + site.outputs, inputs, {}, [Step(site, inputs, outputs)], outputs)
+def _best_parallel(graph: Graph) -> Routine:
+    inner = _best(flattened(graph))
+    sharded: Sharded | None = graph.notes.get(Sharded)
+    if sharded is None or sharded.inner is not inner:
+        sharded = graph.notes[Sharded] = Sharded(graph, inner)
+    return sharded

@@ -10,6 +10,7 @@ from tapewire.executor.ops import (  # noqa: F401
     linalg,
     matmul,
     networks,
+    parallel,
     pooling,
     random,
     reductions,

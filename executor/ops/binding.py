@@ -8,8 +8,9 @@ import msgspec
 import numpy as np
 
 from tapewire.executor.ops.attrs import REQUIRED
+from tapewire.executor.ops.parallel import UNMAPPED, mapped_site
 from tapewire.executor.ops.record import OPS, Op, Role, Site
-from tapewire.executor.ops.spec import Spec, spec_of
+from tapewire.executor.ops.spec import Spec, parallel, spec_of
 from tapewire.wire.commands import Literal
 from tapewire.wire.dtypes import BOOL, INT64, Array, DType
 from tapewire.wire.errors import InvalidArgumentError, NotFoundError, TapewireError, shown, suggestion
@@ -26,7 +27,7 @@ class Binding(msgspec.Struct):
     site: Site
     # (position, spec, value) of each literal, already in the site's dtype.
     constants: tuple[tuple[int, Spec, Array], ...]
-    # (position, Cast site) of each tensor that promotes.
+    # (position, site) of each tensor that promotes, or on which the replicas must agree.
     casts: tuple[tuple[int, Site], ...]
     # A public op of one small output, with no cast, variable, random key, or literal made an integer.
     plain: bool
@@ -114,6 +115,9 @@ def _key(name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) ->
 
 def _bind(op: Op, operands: Sequence[Any], raw_attrs: Mapping[str, Any]) -> Binding:
     check_call(op, len(operands) - op.draws, raw_attrs)
+    replicas = max((len(x.shards) for x in operands if isinstance(x, Spec)), default=0)
+    if replicas and op.routine is None and op.name not in UNMAPPED:
+        return _bind_parallel(op, operands, raw_attrs, replicas)
     roles = op.roles(len(operands))
     values = _read_literals(roles, operands)
     given = [x if isinstance(x, Spec) else spec_of(x) for x in values]
@@ -136,12 +140,39 @@ def _bind(op: Op, operands: Sequence[Any], raw_attrs: Mapping[str, Any]) -> Bind
     return Binding(site, tuple(constants), tuple(casts), site.quick and not special)
 
 
+def _bind_parallel(op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], replicas: int) -> Binding:
+    """Ordinary tensors among the operands go to every replica. Whether a caller may do that is decided elsewhere."""
+    tensors = {i: x for i, x in enumerate(operands) if isinstance(x, Spec)}
+    uneven = any(x.uneven for x in tensors.values())
+    each = []
+    for k in range(replicas if uneven else 1):
+        try:
+            each.append(_bind(op, [x.on(k) if isinstance(x, Spec) else x for x in operands], attrs))
+        except TapewireError as error:
+            raise (error.within(f"replica {k}") if uneven else error) from None
+    first, variables = each[0], [bool(x.shards) for i, x in tensors.items() if i < op.updates]
+    if not all(variables):
+        if any(variables):
+            raise InvalidArgumentError("its variables must be all parallel, or none.")
+        what = "the update of a mirrored variable"
+        agreed = tuple((i, site_for("_Agreed", [x], what=what)) for i, x in tensors.items() if x.shards)
+        return Binding(first.site, first.constants, agreed, False)
+    sites = [each[k % len(each)].site for k in range(replicas)]
+    implicit = [i for i, x in tensors.items() if not x.shards]
+    inputs = [
+        parallel([site.inputs[i] for site in sites]) if i in tensors and tensors[i].shards else x
+        for i, x in enumerate(first.site.inputs)
+    ]
+    casts = tuple((i, site_for("Cast", [tensors[i]], dtype=inputs[i].dtype_name)) for i, _ in first.casts)
+    return Binding(mapped_site(sites, inputs, implicit), first.constants, casts, False)
+
+
 def _read_literals(roles: list[tuple[str, Role]], operands: Sequence[Any]) -> list[Spec | Array]:
     values = [x if isinstance(x, Spec) else as_literal(x) for x in operands]
     typed = [
         np.dtype(x.dtype)
         for x, (_, role) in zip(values, roles, strict=True)
-        if role in (Role.OPERAND, Role.VARIABLE) and x.dtype is not None
+        if role in (Role.OPERAND, Role.ALIKE, Role.VARIABLE) and x.dtype is not None
     ]
     neighbour = functools.reduce(np.promote_types, typed) if typed else None
     result: list[Spec | Array] = []
@@ -152,7 +183,7 @@ def _read_literals(roles: list[tuple[str, Role]], operands: Sequence[Any]) -> li
             elif role is Role.INDEX:
                 result.append(read_literal(value, INT64))
             else:
-                result.append(read_near(value, neighbour if role is Role.OPERAND else None))
+                result.append(read_near(value, neighbour if role in (Role.OPERAND, Role.ALIKE) else None))
         except TapewireError as error:
             raise error.within(f"input '{name}'") from None
     return result

@@ -33,7 +33,8 @@ class Operand:
 
     @property
     def shape(self) -> Shape:
-        return self._spec.shape
+        """On each replica, for a parallel tensor; with None for an axis on which they differ."""
+        return _common_shape(self._spec) if self._spec.uneven else self._spec.shape
 
     @property
     def dtype(self) -> DType:
@@ -45,6 +46,7 @@ class Operand:
 
     @property
     def size(self) -> int:
+        _require_even(self, "its size")
         return self._spec.size
 
     @property
@@ -98,10 +100,27 @@ class Operand:
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a scalar tensor has no length")
+        if self.shape[0] is None:
+            _require_even(self, "its length")
         return self.shape[0]
 
     def __iter__(self) -> Any:
         return (self[i] for i in range(len(self)))
+
+
+def _common_shape(x: Spec) -> Any:
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(s.shape for s in x.shards), strict=True))
+
+
+def _require_even(x: Operand, what: str) -> None:
+    if x._spec.uneven:
+        raise InvalidArgumentError(f"the tensor is {x._spec}, so {what} is not the same on every replica.")
+
+
+def _constant(beside: Operand, name: str, *literals: Any, **attrs: Any) -> Any:
+    """The result of an op on literals, on every replica if `beside` is."""
+    made, replicas = beside._op(name, literals, attrs or None), len(beside._spec.shards)
+    return op("Replicate", made, replicas=replicas) if replicas else made
 
 
 def op(name: str, *operands: Any, **attrs: Any) -> Any:
@@ -134,7 +153,7 @@ def matmul(a: Any, b: Any) -> Any:
         return a._op("MatMul", (a, b), None)
     if 0 in (a.ndim, b.ndim):
         raise InvalidArgumentError(f"@ needs vectors or matrices, but the shapes are {a.shape} and {b.shape}.")
-    left, right = a.reshape(1, a.size) if a.ndim == 1 else a, b.reshape(b.size, 1) if b.ndim == 1 else b
+    left, right = _reshaped(a, [1, *a.shape]) if a.ndim == 1 else a, _reshaped(b, [*b.shape, 1]) if b.ndim == 1 else b
     product = op("MatMul" if left.ndim == 2 == right.ndim else "BatchMatMulV2", left, right)
     added = [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]
     return op("Squeeze", product, axis=added) if added else product
@@ -145,7 +164,13 @@ def _beside(tensor: Any, literal: Any) -> Any:
         raise InvalidArgumentError("@: at least one side must be a tensor, to say where the op runs.")
     if isinstance(literal, list | tuple) and tensor._spec.is_float:
         literal = {"value": literal, "dtype": tensor._spec.dtype_name}
-    return tensor._op("Identity", (literal,), None)
+    return _constant(tensor, "Identity", literal)
+
+
+def _reshaped(x: Any, shape: list[Any]) -> Any:
+    if shape.count(None) > 1:
+        _require_even(x, "the size of more than one axis")
+    return x.reshape([-1 if size is None else size for size in shape])
 
 
 def _whole(value: Any) -> int:
@@ -161,7 +186,7 @@ def _index(x: Any, items: tuple[Any, ...]) -> Any:
     if used > x.ndim or sum(item is ... for item in items) > 1:
         raise InvalidArgumentError(f"{used} indices came for the shape {list(x.shape)}; that is too many.")
     cuts: list[slice] = []
-    shape: list[int] = []
+    shape: list[Any] = []
     lookups: dict[int, Any] = {}
     # NumPy counts an integer as a lookup once there is another; that decides the order of the axes.
     picking = [i for i, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))]
@@ -171,10 +196,12 @@ def _index(x: Any, items: tuple[Any, ...]) -> Any:
             continue
         for entry in [slice(None)] * (x.ndim - used) if item is ... else [item]:
             size = x.shape[len(cuts)]
+            if size is None and not isinstance(entry, slice):
+                _require_even(x, f"the range of an index along axis {len(cuts)}")
             if isinstance(entry, slice):
                 bounds = [v if v is None else _whole(v) for v in (entry.start, entry.stop, entry.step)]
                 cuts.append(slice(*bounds))
-                shape.append(len(range(size)[cuts[-1]]) if bounds[2] != 0 else 0)
+                shape.append(size and (len(range(size)[cuts[-1]]) if bounds[2] != 0 else 0))
             elif isinstance(entry, Operand | list | tuple | np.ndarray):
                 lookups[len(shape)] = _positions(entry, size)
                 cuts.append(slice(None))
@@ -188,7 +215,7 @@ def _index(x: Any, items: tuple[Any, ...]) -> Any:
         )
         x = op("StridedSlice", x, begin=begin, end=end, strides=steps)
     if list(x.shape) != shape:
-        x = x.reshape(shape)
+        x = _reshaped(x, shape)
     return _look_up(x, lookups, picking[-1] - picking[0] < len(picking)) if lookups else x
 
 
@@ -216,9 +243,10 @@ def _look_up(x: Any, lookups: dict[int, Any], adjacent: bool) -> Any:
     if len(axes) == 1 and adjacent:
         return op("GatherV2", x, indices[0], axis=axes[0])
     # Several lookups pair up element by element: they are one lookup along their axes flattened.
+    _require_even(x, "the layout that several lookups need")
     flat: Any = 0
     for axis, index in zip(axes, indices, strict=True):
-        valid = x._op("Range", (), {"limit": x.shape[axis], "dtype": "int64"})
+        valid = _constant(x, "Range", limit=x.shape[axis], dtype="int64")
         flat = flat * x.shape[axis] + op("GatherV2", valid, index)
     others = [axis for axis in range(x.ndim) if axis not in axes]
     place = axes[0] if adjacent else 0

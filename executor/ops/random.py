@@ -31,7 +31,7 @@ def seeded_key(seed: int) -> Array:
     return np.array([seed, 0, 0], INT64)
 
 
-def _infer(key: Spec, shape: Shape, dtype: DType, seed: int | None) -> Spec:
+def _infer(key: Spec, shape: Shape, dtype: DType, **_: Any) -> Spec:
     if dtype.kind != "f":
         raise InvalidArgumentError(f"the attribute 'dtype' must be a float dtype, but it is {dtype}.")
     return spec(dtype, shape)
@@ -62,7 +62,7 @@ for _name, _what, _method in (
 ):
     define(
         _name,
-        f"{_what}. With `seed` they are always the same; without, they come from the context's stream.",
+        f"{_what}, fixed by `seed` or from the context's stream. With `parallel`, on each replica.",
         {"key": Role.FREE},
         _infer,
         _drawing(_method),
@@ -70,6 +70,7 @@ for _name, _what, _method in (
             "shape": attrs.integers(0),
             "dtype": attrs.DTYPE.optional("float64"),
             "seed": attrs.integer().optional(),
+            "parallel": attrs.FLAG.optional(),
         },
         cost=lambda site: 15_000 + per_element(10)(site),
         draws=True,

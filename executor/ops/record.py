@@ -27,6 +27,7 @@ _CALL_COST = 1_000
 
 class Role(enum.Enum):
     OPERAND = "promotes with the other operands"
+    ALIKE = "must have the dtype of the others, which a literal takes"
     FREE = "keeps its own dtype"
     INDEX = "holds whole numbers"
     CONDITION = "is bool"
@@ -107,6 +108,8 @@ class Op:
     aliases: tuple[str, ...] = ()
     # In place of a kernel, for an op that runs graphs: gives the site's current `kernels.Routine`.
     routine: Callable[["Site"], Any] | None = None
+    # The op of this name, run on each replica. Made by `parallel.mapped_site`.
+    mapped: bool = False
 
     @functools.cached_property
     def variadic(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from tapewire.executor.handles import CONSTANT_KEY, Handle
 from tapewire.executor.ops.binding import check_attrs, read_near
 from tapewire.executor.ops.record import Op
-from tapewire.executor.ops.spec import spec_of
+from tapewire.executor.ops.spec import parallel, spec_of
 from tapewire.gradients.functions.control import If, Scan, While
 from tapewire.gradients.functions.tracing import Specialised, Surroundings, Traceable
 from tapewire.wire.dtypes import BOOL, DTYPES
@@ -34,11 +34,17 @@ def callee(op: Op, raw_attrs: Mapping[str, Any], find: Callable[[str], Traceable
 
 
 def resolve_call(
-    op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], where: Surroundings
+    op: Op, operands: Sequence[Any], attrs: Mapping[str, Any], where: Surroundings, replicas: int
 ) -> tuple[Specialised, list[Handle]]:
     function = callee(op, attrs, where.function)
     arguments = arguments_for(function, operands)
-    return function.specialised(tuple([x.spec for x in arguments])), arguments
+    signature = [x.spec for x in arguments]
+    if replicas and not function.collective and any(x.shards for x in signature):
+        # It is written for one replica, so each gets its own copy of a literal.
+        for i, operand in enumerate(operands):
+            if type(operand) is not Handle:
+                signature[i] = parallel([signature[i]] * replicas)
+    return function.specialised(tuple(signature)), arguments
 
 
 def arguments_for(function: Traceable, operands: Sequence[Any]) -> list[Handle]:

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tapewire.executor.dispatcher import Term
 from tapewire.executor.graph import Graph
 from tapewire.executor.graph_ops import CONDITION, if_site, while_site
 from tapewire.executor.handles import Handle, Variable
+from tapewire.executor.ops.notation import op
 from tapewire.executor.ops.spec import Spec
-from tapewire.gradients.functions.tracing import Trace, Traceable
+from tapewire.gradients.functions.replicas import each_on_its_own, replicated
+from tapewire.gradients.functions.tracing import STREAM, Trace, Traceable
 from tapewire.gradients.graphs import scan
 from tapewire.wire.errors import InvalidArgumentError
 
@@ -17,9 +20,15 @@ def _specs(handles: Sequence[Handle]) -> list[Spec]:
 
 
 def _scalar_condition(trace: Trace, what: str, values: Sequence[Handle]) -> Handle:
-    if len(values) != 1 or values[0].spec.size != 1 or values[0].spec.dtype != CONDITION.dtype:
+    if len(values) != 1 or values[0].spec.size != 1 or values[0].spec.uneven or values[0].spec.dtype != CONDITION.dtype:
         raise InvalidArgumentError(f"{what} must be one bool scalar, but it is {_specs(values)}.")
     return trace.dispatcher.op("Reshape", values[0], shape=())
+
+
+def _following(trace: Trace, condition: Handle, results: list[Handle]) -> list[Handle]:
+    """What comes of a parallel condition is parallel."""
+    replicas = len(condition.spec.shards)
+    return [replicated(trace.dispatcher, x, replicas) for x in results] if replicas else results
 
 
 def _require_same_carries(name: str, body: Traceable, given: Sequence[Handle], returned: Sequence[Handle]) -> None:
@@ -33,11 +42,21 @@ def _require_same_carries(name: str, body: Traceable, given: Sequence[Handle], r
 class _Control(Traceable):
     def __init__(self, name: str, *parts: Traceable) -> None:
         super().__init__(name, [capture for part in parts for capture in part.captures])
+        self.collective = any(part.collective for part in parts)
+
+    def _writes_ordinary(self, written: Sequence[int]) -> bool:
+        return any(self.captures[i] is not STREAM and not self.captures[i].spec.shards for i in written)
+
+    def _agreed(self, trace: Trace, condition: Handle) -> Handle:
+        what = f"the condition of {self.name}, whose functions combine replicas or write ordinary variables,"
+        return trace.dispatcher.op("_Agreed", condition, what=what) if condition.spec.shards else condition
 
     def _store(self, trace: Trace, written: Sequence[int], values: Sequence[Handle]) -> None:
         for i, value in zip(written, values, strict=True):
             variable = trace.local(self.captures[i])
             assert isinstance(variable, Variable)
+            if value.spec.shards and not variable.spec.shards:  # the random stream goes on past every replica's draws
+                value = op("Max", op("Pack", *op("ParallelUnpack", Term(trace.dispatcher, value))), axis=0).handle
             variable.advance(value)
 
     def _loop_body(
@@ -74,9 +93,14 @@ class If(_Control):
             )
         written = sorted({i for t in inner for i in t.written()})
         graphs = [t.tracer.graph([*r, *(t.values()[i] for i in written)]) for t, r in zip(inner, results, strict=True)]
-        outputs = trace.dispatcher.apply(if_site(*graphs), [condition, *trace.arguments[1:], *trace.values()])
+        inputs, site = [condition, *trace.arguments[1:], *trace.values()], None
+        if condition.spec.shards and not self._writes_ordinary(written):
+            site = each_on_its_own(graphs, _specs(inputs))
+        if site is None:
+            site, inputs[0] = if_site(*graphs), self._agreed(trace, condition)
+        outputs = trace.dispatcher.apply(site, inputs)
         self._store(trace, written, outputs[len(results[0]) :])
-        return outputs[: len(results[0])], None
+        return _following(trace, condition, outputs[: len(results[0])]), None
 
 
 class While(_Control):
@@ -93,13 +117,25 @@ class While(_Control):
     def emit(self, trace: Trace) -> tuple[list[Handle], Any]:
         # The condition is a carry, tested once before the loop and then at the end of each turn.
         given = [self._test(trace, trace.arguments), *trace.arguments]
+        condition, site = given[0], None
+        if condition.spec.shards:
+            body, inputs, written = self._turn(trace, given)
+            if not self._writes_ordinary(written):
+                site = each_on_its_own([body], _specs(inputs), self._max_iterations)
+        if site is None:
+            body, inputs, written = self._turn(trace, [self._agreed(trace, condition), *given[1:]])
+            site = while_site(body, self._max_iterations)
+        outputs = trace.dispatcher.apply(site, inputs)
+        self._store(trace, written, outputs[len(given) : -1])
+        return _following(trace, condition, outputs[1 : len(given)]), None
+
+    def _turn(self, trace: Trace, given: list[Handle]) -> tuple[Graph, list[Handle], list[int]]:
         inner = Trace(_specs(given), self.captures)
         carries = inner.call(self._body, inner.arguments[1:])
         _require_same_carries("While", self._body, trace.arguments, carries)
-        body, inputs = self._loop_body(trace, inner, given, len(given), [self._test(inner, carries), *carries])
-        outputs = trace.dispatcher.apply(while_site(body, self._max_iterations), inputs)
-        self._store(trace, inner.written(), outputs[len(given) : -1])
-        return outputs[1 : len(given)], None
+        test = self._test(inner, carries)
+        results = [test if given[0].spec.shards else self._agreed(inner, test), *carries]
+        return *self._loop_body(trace, inner, given, len(given), results), inner.written()
 
 
 class Scan(_Control):
@@ -113,12 +149,12 @@ class Scan(_Control):
     def emit(self, trace: Trace) -> tuple[list[Handle], Any]:
         count = self._carries
         carries, cut = trace.arguments[:count], _specs(trace.arguments[count:])
-        if not cut or any(x.rank == 0 or x.shape[:1] != cut[0].shape[:1] for x in cut):
+        if not cut or any(x.rank == 0 or x is not x.row().stacked(cut[0].shape[0]) for x in cut):
             raise InvalidArgumentError(
                 f"Scan: after num_carry ({count}) inputs come one or more to cut along axis 0, all of one "
                 f"length; but they are {cut}."
             )
-        inner = Trace([*_specs(carries), *(x.with_shape(x.shape[1:]) for x in cut)], self.captures)
+        inner = Trace([*_specs(carries), *(x.row() for x in cut)], self.captures)
         results = inner.call(self._body, inner.arguments)
         _require_same_carries("Scan", self._body, carries, results[:count])
         body, inputs = self._loop_body(trace, inner, trace.arguments, count, results)

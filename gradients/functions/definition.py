@@ -11,6 +11,7 @@ from tapewire.executor.handles import Handle
 from tapewire.executor.ops.binding import check_call, public_op
 from tapewire.executor.ops.control import CONTROL_OPS
 from tapewire.executor.ops.formula import Formula
+from tapewire.executor.ops.parallel import COLLECTIVES
 from tapewire.executor.ops.spec import Spec, spec
 from tapewire.gradients.backward import run_through
 from tapewire.gradients.derivatives import derive
@@ -31,9 +32,14 @@ class Definition(Traceable):
     """`find` gives the context's tensor of a name, and `known` are the functions that it may call."""
 
     def __init__(
-        self, source: commands.Function, find: Callable[[str], Capture], known: Mapping[str, "Definition"]
+        self,
+        source: commands.Function,
+        find: Callable[[str], Capture],
+        known: Mapping[str, "Definition"],
+        replicas: int = 0,
     ) -> None:
         self.source = source
+        self.replicas = replicas
         self.params = [commands.Param(name=p) if isinstance(p, str) else p for p in source.params]
         self.param_names = [param.name for param in self.params]
         if len(set(self.param_names)) != len(self.params):
@@ -53,6 +59,9 @@ class Definition(Traceable):
         inherited = [capture for callee in self.callees.values() for capture in callee.captures]
         super().__init__(source.name, [*self.named.values(), *inherited, *[STREAM] * draws])
         self.functions = dict(self.callees)
+        self.collective |= any(callee.collective for callee in self.callees.values()) or any(
+            isinstance(command, commands.Op) and command.op in COLLECTIVES for command in source.body or ()
+        )
         self._check_early()
 
     def dtype_of(self, position: int) -> str | None:
@@ -78,7 +87,8 @@ class Definition(Traceable):
         params = [msgspec.structs.replace(p, dtype=None) if "float" in (p.dtype or "") else p for p in self.params]
         if params == self.params:
             return self
-        return Definition(msgspec.structs.replace(self.source, params=params), self.named.__getitem__, self.callees)
+        source = msgspec.structs.replace(self.source, params=params)
+        return Definition(source, self.named.__getitem__, self.callees, self.replicas)
 
     def emit(self, trace: Trace) -> tuple[list[Handle], Any]:
         try:
@@ -96,7 +106,8 @@ class Definition(Traceable):
         outside = Names()
         for name, capture in self.named.items():
             outside.bind(name, trace.local(capture))
-        space = Workspace(trace.tracer, Names(parent=outside), trace)
+        space = Workspace(trace.tracer, Names(parent=outside), trace, replicas=self.replicas)
+        space.parallel_draws = any(x.spec.shards for x in given.values())
         for name, handle in given.items():
             space.names.bind(name, handle)
         for index, command in enumerate(self.source.body or ()):
@@ -111,7 +122,8 @@ class Definition(Traceable):
             raise InvalidArgumentError(
                 f"takes {len(self.params)} input(s) {shown(self.param_names)}, but {len(specs)} came."
             )
-        for param, given in zip(self.params, specs, strict=True):
+        pairs = zip(self.params, specs, strict=True)
+        for param, given in ((param, shard) for param, x in pairs for shard in x.shards or [x]):
             if param.dtype not in (None, given.dtype_name):
                 raise InvalidArgumentError(f"{param.name!r} is declared {param.dtype}, but {given.dtype} came.")
             sizes = param.shape
@@ -176,7 +188,8 @@ class Definition(Traceable):
                 f"gradients, but it has {len(self.gradient.params)} parameter(s)."
             )
         shapes: list[Any] = [param.shape for param in self.params]
-        if any(shape is None or None in shape for shape in shapes):
+        # With replicas, a declaration does not say whether the argument will be parallel.
+        if self.replicas or any(shape is None or None in shape for shape in shapes):
             return
         signature = tuple(
             spec(DTYPES[p.dtype or "float64"], shape) for p, shape in zip(self.params, shapes, strict=True)

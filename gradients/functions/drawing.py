@@ -65,7 +65,7 @@ def _signatures(definition: Definition) -> list[Signature]:
 
 def _nodes(graph: Graph, input_names: Sequence[str]) -> list[Node]:
     """The graph as it runs."""
-    graph = simplified(graph)
+    graph = graph if graph.parallel else simplified(graph)
     nodes: list[Node] = []
     made_by: dict[int, int] = {}
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tapewire.executor.dispatcher import Dispatcher
 from tapewire.executor.handles import Handle
+from tapewire.executor.ops.parallel import require_readable
 from tapewire.gradients import products
 from tapewire.gradients.backward import backward
 from tapewire.gradients.functions.definition import Definition
@@ -53,6 +54,7 @@ def single_value(
             f"the function {function.name!r} writes the variable {written[0].name!r}, and this request must "
             "change nothing; run it with Call."
         )
+    require_readable("the function's value", call.site.outputs[output or 0])
     return call.issue(dispatcher, arguments, trace)[output or 0]
 
 
@@ -62,6 +64,7 @@ def source_named(trace: Trace, function: Definition, given: Mapping[str, Handle]
         known = [*given, *function.named]
         raise InvalidArgumentError(f"there is no input {shown(name)} to differentiate for{suggestion(name, known)}")
     source = given[name] if name in given else value_of(trace.local(function.named[name]))
+    require_readable(shown(name), source.spec)
     if not source.spec.is_float:
         raise InvalidArgumentError(f"{shown(name)} is {source.spec.dtype}, and only floats have gradients.")
     return source
@@ -84,7 +87,7 @@ class Evaluation(Traceable):
 
     def _at_each_point(self, trace: Trace) -> tuple[list[Handle], Any]:
         stacked, given = self._wanted.stacked, [*trace.arguments, *trace.values()]
-        rows = [x.spec.with_shape(x.spec.shape[1:]) if i in stacked else x.spec for i, x in enumerate(trace.arguments)]
+        rows = [x.spec.row() if i in stacked else x.spec for i, x in enumerate(trace.arguments)]
         call = Evaluation.of(self._function, self._wanted._replace(stacked=())).specialised(tuple(rows))
         order = [*stacked, *(i for i in range(len(given)) if i not in stacked)]
         # Every point sees the same random draws, so that they are values of one function.
@@ -141,6 +144,7 @@ class Evaluation(Traceable):
 
 
 def _like(dispatcher: Dispatcher, place: str, given: Handle, like: Handle) -> Handle:
+    require_readable(place, given.spec)
     if given.spec.shape != like.spec.shape:
         raise InvalidArgumentError(
             f"{place} has shape {list(given.spec.shape)}, but must have {list(like.spec.shape)}."

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import msgspec
 
 from tapewire.executor.buffers import Ledger
+from tapewire.executor.compiler.flatten import flattened
 from tapewire.executor.compiler.routines import fused_ops
 from tapewire.executor.compiler.simplify import simplified
 from tapewire.gradients.functions.definition import Definition
@@ -19,7 +20,8 @@ _REMEMBERED_REFUSALS = 256
 class Library:
     """A function holds its captures while it has a name. Its callers hold them too, as their own."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, replicas: int = 0) -> None:
+        self._replicas = replicas
         self.by_name: dict[str, Definition] = {}
         self._ledger = ledger
         self._refused: dict[str, TapewireError] = {}
@@ -27,7 +29,7 @@ class Library:
     def define(self, source: commands.Function, find: Callable[[str], Capture]) -> Definition:
         commands.check_id(source.name, "function name")
         try:
-            definition = Definition(source, find, self.by_name)
+            definition = Definition(source, find, self.by_name, self._replicas)
         except TapewireError as error:
             prefix = f"function {source.name!r}"
             raise (error if error.detail.startswith(prefix) else error.within(prefix)) from None
@@ -101,7 +103,7 @@ def describe(definition: Definition, with_plans: bool = True) -> FunctionInfo:
 def _describe_plan(plan: Specialised) -> PlanInfo:
     graph = plan.graph
     signature = graph.input_specs[: len(graph.inputs) - len(plan.captures)]
-    ops = [step.site.op.name for step in simplified(graph).steps]
+    ops = [step.site.op.name for step in simplified(flattened(graph)).steps]
     return PlanInfo(
         list(map(repr, signature)), list(map(repr, graph.output_specs[: plan.returns])), ops, fused_ops(graph)
     )

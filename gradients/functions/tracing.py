@@ -86,7 +86,9 @@ class Trace:
         self._functions = functions or {}
         self._first = {capture: self.tracer.placeholder(capture.spec) for capture in captures}
         self._locals = {
-            capture: Variable(capture.name, first, capture.trainable) if isinstance(capture, Variable) else first
+            capture: Variable(capture.name, first, capture.trainable, capture.mirrored)
+            if isinstance(capture, Variable)
+            else first
             for capture, first in self._first.items()
         }
 
@@ -176,6 +178,8 @@ class Traceable:
         self.serial = new_key()
         self.captures = list(dict.fromkeys(captures))
         self.functions: dict[str, Traceable] = {}
+        # Whether it, or a function that it calls, is written for replicas: it has a collective or a mirrored variable.
+        self.collective = any(isinstance(capture, Variable) and capture.mirrored for capture in captures)
         self.plans: Recent[Signature, Specialised] = Recent(_PLANS_PER_FUNCTION)
         # The loops, branches and evaluations that are built on this function.
         self.uses: Recent[Any, Traceable] = Recent(_PLANS_PER_FUNCTION)

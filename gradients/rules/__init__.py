@@ -9,6 +9,7 @@ from tapewire.gradients.rules import (  # noqa: F401
     linalg,
     matmul,
     networks,
+    parallel,
     reductions,
     unary,
 )

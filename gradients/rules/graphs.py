@@ -39,7 +39,7 @@ def _call(gs: Gradients, inputs: Sequence[Term], site: Site, needs: Flags) -> Gr
     return _terms(dispatcher, _call_gradient(site, _present(gs), needs).call(dispatcher, _handles(inputs, gs)))
 
 
-def _dense_gradient(graph: Graph, present: Flags, needs: Flags) -> Graph:
+def dense_gradient(graph: Graph, present: Flags, needs: Flags) -> Graph:
     """Like `gradient_graph`, with zeros for a needed input that no gradient reaches."""
     sparse, tracer = gradient_graph(graph, present, needs), Tracer()
     dispatcher = Dispatcher(tracer)
@@ -50,7 +50,7 @@ def _dense_gradient(graph: Graph, present: Flags, needs: Flags) -> Graph:
 
 def _if(gs: Gradients, inputs: Sequence[Term], site: Site, needs: Flags) -> Gradients:
     dispatcher = inputs[0].dispatcher
-    branches = (_dense_gradient(branch, _present(gs), needs[1:]) for branch in site.attrs.values())
+    branches = (dense_gradient(branch, _present(gs), needs[1:]) for branch in site.attrs.values())
     return _terms(dispatcher, spread(dispatcher.apply(if_site(*branches), _handles(inputs, gs)), needs))
 
 
@@ -96,7 +96,7 @@ def _counted_gradient(
 
     @functools.lru_cache(_REMEMBERED_COUNTS)
     def gradient(turns: int) -> Graph:
-        return _dense_gradient(family(turns), present, needs)
+        return dense_gradient(family(turns), present, needs)
 
     results = count.dispatcher.apply(counted_site(gradient), _handles([count], inputs, gs))
     return _terms(count.dispatcher, spread(results, needs))

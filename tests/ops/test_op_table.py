@@ -11,12 +11,13 @@ from support import do, op, problem
 from tapewire.executor.kernels import run_kernel
 from tapewire.executor.ops.binding import bind
 from tapewire.executor.ops.control import CONTROL_OPS
+from tapewire.executor.ops.parallel import COLLECTIVES
 from tapewire.executor.ops.record import OPS, Role
 from tapewire.executor.ops.spec import spec_of
 from tapewire.wire.errors import InvalidArgumentError
 
 # No function of the inputs gives these ops' values, so they have tests of their own.
-TESTED_APART = {*CONTROL_OPS, "RandomUniform", "RandomNormal"}
+TESTED_APART = {*CONTROL_OPS, *COLLECTIVES, "RandomUniform", "RandomNormal"}
 TOLERANCES = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-11}
 
 every_op = pytest.mark.parametrize("name", TABLE)
