@@ -1,5 +1,6 @@
 """The service's settings. Each field is a flag of `tapewire serve` and a TAPEWIRE_ variable."""
 
+import functools
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,6 +79,10 @@ class Settings:
     idempotency_ttl_s: float = _setting(3600.0, "how long an Idempotency-Key is remembered", TIMES)
     stall_timeout_s: float = _setting(30.0, "how long a caller may stall while it sends or reads", TIMES)
     shutdown_timeout_s: float = _setting(5.0, "how long requests in flight may go on after SIGTERM", TIMES)
+
+    @functools.cached_property
+    def model_names(self) -> list[str]:
+        return [Path(path).stem for path in self.model]
 
     def url(self, port: int) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host

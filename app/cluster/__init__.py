@@ -4,5 +4,6 @@
     scheduler   `directory`, a plugin, keeps the `seats`: which worker holds which context
     worker      `station`, a plugin, runs a `host` (an ordinary Service and its endpoints) and one of `actors` per seat
 
+`models` are evaluated on any worker, and the directory's `register` says which copy is current.
 `calls` has the typed calls between them all, and `local` starts and supervises a cluster on one machine.
 """

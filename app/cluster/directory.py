@@ -13,6 +13,7 @@ from distributed import SchedulerPlugin, Status
 
 from tapewire.app.cluster.calls import HANDLER, NoAnswerError, ask, handler_for, remote
 from tapewire.app.cluster.errands import survey
+from tapewire.app.cluster.register import Register
 from tapewire.app.cluster.seats import Name, Seat, Seats
 from tapewire.wire.errors import UnavailableError
 
@@ -67,6 +68,7 @@ class Directory(SchedulerPlugin):
     idempotent = True
 
     async def start(self, scheduler: Any) -> None:
+        self.register = Register()
         self._scheduler = scheduler
         self._services: dict[str, Seats] = {}
         self._surveys: dict[str, asyncio.Task[None]] = {}
@@ -86,6 +88,7 @@ class Directory(SchedulerPlugin):
         self._silence.pop(worker, None)
         self._room.pop(worker, None)
         self._evicted.pop(worker, None)
+        self.register.lose(worker)
         for seats in self._services.values():
             for seat in [seat for seat in seats.by_key.values() if seat.worker == worker]:
                 seats.lose(seat, time.monotonic())
@@ -98,6 +101,7 @@ class Directory(SchedulerPlugin):
         before = seats.settings
         if overrules:
             seats.settings = settings
+            self.register.serve_only(service, settings["model"])
         if not settings["data_dir"]:
             self._listed.add(service)
         return before
@@ -225,5 +229,6 @@ class Directory(SchedulerPlugin):
         while True:
             await asyncio.sleep(BEAT_S)
             self._silence.update(list(self._silence))
+            self.register.tidy()
             for seats in self._services.values():
                 seats.tidy(time.monotonic())

@@ -13,5 +13,11 @@ async def survey(station: Any, service: str) -> list[Name]:
 
 
 @remote
+async def catch_up(station: Any) -> None:
+    """Takes the service's settings now, and not with its next beat."""
+    await station.report()
+
+
+@remote
 async def save_and_stop(station: Any) -> None:
     await station.close()

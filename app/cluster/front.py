@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import hashlib
 import random
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
@@ -22,9 +23,10 @@ from tapewire.app.http.application import Application, create_app, cut_short
 from tapewire.app.http.exchange import Exchange
 from tapewire.app.http.gate import refuse
 from tapewire.app.settings import Settings
-from tapewire.wire import commands, replies
+from tapewire.wire import commands, replies, umbridge
 from tapewire.wire.errors import TapewireError, UnavailableError
 
+_MODELS = "/v1/models"
 CONTEXTS = "/v1/contexts"
 # Any worker can serve these, since they all share --data-dir.
 _ON_ANY_WORKER = ("/v1/saves",)
@@ -38,7 +40,7 @@ Locate = Callable[[], Awaitable[Seat | str | None]]
 
 def create_front_end(settings: Settings, group: str | None = None) -> tuple[Application, Membership]:
     """Its own service has no contexts, and only evaluates formulas. Front ends on one port share a `group`."""
-    app = create_app(dataclasses.replace(settings, data_dir=""))
+    app = create_app(dataclasses.replace(settings, data_dir="", model=()))
     membership = Membership(settings)
     views = Views(app, membership, group)
     own_lifespan = app.router.lifespan_context
@@ -63,6 +65,7 @@ class Switch:
         self._app = app
         self._membership = membership
         self._views = views
+        self._model_requests: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -73,6 +76,10 @@ class Switch:
         try:
             if path.startswith(f"{CONTEXTS}/"):
                 served = await self._to_context(relay, send)
+            elif method == "PUT" and path.rpartition("/")[0] == _MODELS:
+                served = await self._publish(relay, send)
+            elif path.startswith(_MODELS) or umbridge.is_its_path(path):
+                served = await self._to_least_busy(relay)
             elif path == CONTEXTS and method == "POST":
                 served = await self._create(relay, send)
             elif path.startswith(_ON_ANY_WORKER):
@@ -155,6 +162,34 @@ class Switch:
 
         relay.replace_body(b"")
         return await self.forward(relay, claim)
+
+    async def _publish(self, relay: Relay, send: Send) -> bool:
+        """The worker that has the context makes the model."""
+        relay.scope["template"] = _MODELS + "/{name}"
+        exchange = self._exchange(relay, send)
+        try:
+            source = await exchange.json(commands.Publish)
+        finally:
+            exchange.close()
+        relay.replace_body(msgspec.json.encode(source))
+        name = Name(relay.scope["tenant"], source.context)
+        return bool(commands.is_id(source.context)) and await self.forward(relay, lambda: self._membership.find(name))
+
+    async def _to_least_busy(self, relay: Relay) -> bool:
+        chosen: Counter[str] = Counter()
+
+        async def choose() -> str:
+            workers = self._membership.workers or [await self._any_worker()]
+            worker = min(workers, key=lambda w: (self._model_requests[w], random.random()))
+            # One that did not take the request stays counted, so the next try goes elsewhere.
+            chosen[worker] += 1
+            self._model_requests[worker] += 1
+            return worker
+
+        try:
+            return await self.forward(relay, choose)
+        finally:
+            self._model_requests -= chosen
 
     async def _any_worker(self) -> str:
         if not (workers := (await self._membership.overview()).workers):

@@ -72,6 +72,7 @@ class Host:
                 message["facts"] = {name: scope[name] for name in ("template", "problem") if name in scope}
             await send(message)
 
+        scope["app"] = self.app
         scope["header_values"] = dict(scope["headers"])
         held_id = [scope["request_id"]]
         REQUEST_ID.set(held_id)

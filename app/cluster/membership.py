@@ -15,7 +15,9 @@ from distributed.comm.core import connect
 from tapewire.app.cluster.actors import ContextActor
 from tapewire.app.cluster.calls import PATIENCE_S, NoAnswerError, ask
 from tapewire.app.cluster.directory import Directory, Overview
+from tapewire.app.cluster.errands import catch_up
 from tapewire.app.cluster.link import LINK_HANDLER, Link
+from tapewire.app.cluster.models import offer_served
 from tapewire.app.cluster.seats import Name, Seat
 from tapewire.app.cluster.sharing import service_id, shared_part
 from tapewire.app.cluster.station import Station
@@ -42,9 +44,12 @@ class JoinError(Exception):
 
 class Membership:
     def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._address = settings.scheduler
         self._shared = shared_part(settings)
         self.service = service_id(self._shared)
+        # Those that answered at the last look, a second ago at most.
+        self.workers: list[str] = []
         self._client: Any = None
         self._seats: dict[Name, Seat] = {}
         self._links: dict[str, asyncio.Task[Link]] = {}
@@ -75,7 +80,9 @@ class Membership:
         return await ask(self._client.rpc(worker), function, *arguments)
 
     async def overview(self) -> Overview:
-        return await self.ask_directory(Directory.overview, self.service)
+        overview = await self.ask_directory(Directory.overview, self.service)
+        self.workers = overview.workers
+        return overview
 
     async def find(self, name: Name) -> Seat | None:
         if (seat := self._seats.get(name)) is None:
@@ -171,7 +178,17 @@ class Membership:
                 f"the scheduler at {self._address} and all its workers need this release of Tapewire "
                 f"installed, but setting it up there failed with {error!r}"
             ) from None
+        if overrules or before["model"] == self._shared["model"]:
+            await self._offer_models(overrules, before["model"] != self._shared["model"])
         return before
+
+    async def _offer_models(self, replace: bool, names_changed: bool) -> None:
+        try:
+            await offer_served(self._client.scheduler, self.service, self._settings, replace)
+            workers = (await self.overview()).workers if names_changed else []
+        except (OSError, TapewireError) as error:
+            raise JoinError(f"it could not be given the files of --model: {error}") from None
+        await asyncio.gather(*(self.ask_worker(worker, catch_up) for worker in workers), return_exceptions=True)
 
     async def _disconnect(self) -> None:
         with contextlib.suppress(Exception):  # it may never have connected

@@ -20,6 +20,7 @@ def shared_part(settings: Settings) -> dict[str, Any]:
     shared = {name: getattr(settings, name) for name in _SHARED}
     if settings.data_dir and "://" not in settings.data_dir:
         shared["data_dir"] = str(Path(settings.data_dir).expanduser().absolute())
+    shared["model"] = sorted(Path(path).name for path in settings.model)  # the scheduler is given their contents
     if settings.memory_limit == default_memory_limit():  # the front end's machine says nothing about a worker's
         shared["memory_limit"] = None
     return shared

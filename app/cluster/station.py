@@ -10,6 +10,7 @@ from typing import Any, cast
 from distributed import Status, WorkerPlugin, get_worker
 from starlette.types import Message
 
+from tapewire.app.cluster import models
 from tapewire.app.cluster.actors import ContextActor
 from tapewire.app.cluster.calls import HANDLER, NoAnswerError, ask, handler_for, remote
 from tapewire.app.cluster.directory import BEAT_S, LEASE_S, Directory, Holding
@@ -84,6 +85,8 @@ class Station(WorkerPlugin):
             raise UnavailableError("the worker is starting or stopping, and ran nothing of this; try again shortly.")
         if service not in self.hosts:
             self.hosts[service] = Host(self._apply(service), lambda: time.monotonic() < self._lease_ends)
+            self.hosts[service].app.catalog = models.catalog_on(self.worker, service, self.hosts[service].service)
+            self._spawn(models.keep_tidy(self.hosts[service].app.catalog))
         return self.hosts[service]
 
     async def seat(self, actor: ContextActor, service: str) -> None:

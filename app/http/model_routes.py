@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from tapewire.app.context import Context
 from tapewire.app.http.exchange import Exchange
 from tapewire.app.http.routing import route
 from tapewire.app.http.storage_routes import SAFETENSORS
-from tapewire.app.models.catalog import Models
+from tapewire.app.models.catalog import Catalog, Models
 from tapewire.app.models.freezing import model_file
+from tapewire.app.models.model import Model
 from tapewire.gradients.names import Names
 from tapewire.wire import commands, replies
 from tapewire.wire.encoding import byte_chunks
@@ -20,39 +22,50 @@ _MODEL = "/v1/models/{name}"
 _POINT = {"inputs": {"x": [1, 2]}}
 
 
-def models_of(exchange: Exchange) -> Models:
-    models: Models = exchange.scope["app"].catalog.of(exchange.scope["tenant"])
-    return models
+def _catalog(exchange: Exchange) -> Catalog:
+    catalog: Catalog = exchange.scope["app"].catalog
+    return catalog
+
+
+def model_named(exchange: Exchange, name: str) -> AbstractAsyncContextManager[Model]:
+    return _catalog(exchange).holding(exchange.scope["tenant"], name).using(name)
+
+
+async def model_sizes(exchange: Exchange) -> dict[str, int]:
+    return await _catalog(exchange).sizes(exchange.scope["tenant"])
+
+
+def _changing(exchange: Exchange) -> Models:
+    return _catalog(exchange).changing(exchange.scope["tenant"], exchange.path["name"])
 
 
 @route("PUT", _MODEL, body=commands.Publish, reply=replies.ModelInfo, example={"context": "default", "function": "f"})
 async def publish_model(exchange: Exchange) -> None:
     """Freezes a function with the values it uses, in place of any model of that name. Its params must have shapes."""
-    name, models, body = exchange.path["name"], models_of(exchange), await exchange.json(commands.Publish)
-    models.check_own(name)
+    models, body = _changing(exchange), await exchange.json(commands.Publish)
     actor = exchange.tenant.find(body.context).actor
     data = await model_file(actor, body.function, exchange.timeout_s, exchange.disconnect)
-    await exchange.reply(await models.put(name, data))
+    await exchange.reply(await models.put(exchange.path["name"], data))
 
 
 @route("GET", "/v1/models", reply=replies.ModelList)
 async def list_models(exchange: Exchange) -> None:
     """Lists the caller's models, by name."""
-    sizes = await models_of(exchange).sizes()
+    sizes = await model_sizes(exchange)
     await exchange.reply(replies.ModelList([replies.ListedModel(name, size) for name, size in sizes.items()]))
 
 
 @route("GET", _MODEL, reply=replies.ModelInfo)
 async def describe_model(exchange: Exchange) -> None:
     """A model's inputs and outputs."""
-    async with models_of(exchange).using(exchange.path["name"]) as model:
+    async with model_named(exchange, exchange.path["name"]) as model:
         await exchange.reply(model.describe(exchange.path["name"]))
 
 
 @route("DELETE", _MODEL, reply=replies.Done)
 async def delete_model(exchange: Exchange) -> None:
     """Deletes a model. Requests that are using it finish."""
-    await models_of(exchange).delete(exchange.path["name"])
+    await _changing(exchange).delete(exchange.path["name"])
     await exchange.reply(replies.Done())
 
 
@@ -80,7 +93,7 @@ async def model_grad(exchange: Exchange) -> None:
 async def _answer(
     exchange: Exchange, command: commands.Grad, start: Callable[[Context, Names, commands.Grad], evaluations.Started]
 ) -> None:
-    async with models_of(exchange).using(exchange.path["name"]) as model:
+    async with model_named(exchange, exchange.path["name"]) as model:
         context, command.name = model.context, model.function.name
         started = functools.partial(start, context, context.root.space.names, command)
         async with model.answer(started, exchange.timeout_s, exchange.disconnect) as reply:
@@ -91,7 +104,7 @@ async def _answer(
 async def export_model(exchange: Exchange) -> None:
     """A model as one safetensors file, which another service can import, or serve with `--model`."""
     name = exchange.path["name"]
-    data = await models_of(exchange).export(name)
+    data = await _catalog(exchange).holding(exchange.scope["tenant"], name).export(name)
     headers = {"content_length": str(len(data)), "content_disposition": f'attachment; filename="{name}.safetensors"'}
     await exchange.send(byte_chunks(np.frombuffer(data, np.uint8)), SAFETENSORS, 200, **headers)
 
@@ -99,4 +112,4 @@ async def export_model(exchange: Exchange) -> None:
 @route("PUT", f"{_MODEL}/file", reply=replies.ModelInfo, takes=[SAFETENSORS])
 async def import_model(exchange: Exchange) -> None:
     """Publishes a model from its file, in place of any of that name."""
-    await exchange.reply(await models_of(exchange).put(exchange.path["name"], await exchange.file()))
+    await exchange.reply(await _changing(exchange).put(exchange.path["name"], await exchange.file()))

@@ -10,7 +10,7 @@ import numpy as np
 
 from tapewire.app.evaluations import Started
 from tapewire.app.http.exchange import JSON, Exchange
-from tapewire.app.http.model_routes import models_of
+from tapewire.app.http.model_routes import model_named, model_sizes
 from tapewire.app.http.routing import route
 from tapewire.app.models import products
 from tapewire.app.models.files import no_model
@@ -138,7 +138,7 @@ def _endpoint(path: str, body: type, reply: type, **example: Any) -> Callable[[_
             try:
                 if not is_id(name):
                     raise no_model(name)
-                async with models_of(exchange).using(name) as model:
+                async with model_named(exchange, name) as model:
                     await answer(_Question(exchange, model, fields))
             except NotFoundError as error:
                 raise NotFoundError(error.detail, status=400) from None
@@ -152,7 +152,7 @@ def _endpoint(path: str, body: type, reply: type, **example: Any) -> Callable[[_
 @route("GET", f"{um.ROOT}/Info", reply=um.UmInfo)
 async def umbridge_info(exchange: Exchange) -> None:
     """The protocol's version, and the names of the caller's models."""
-    await _send(exchange, msgspec.json.encode(um.UmInfo(1.0, list(await models_of(exchange).sizes()))))
+    await _send(exchange, msgspec.json.encode(um.UmInfo(1.0, list(await model_sizes(exchange)))))
 
 
 @_endpoint("/ModelInfo", um.UmNamed, um.UmModelInfo)

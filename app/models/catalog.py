@@ -1,7 +1,7 @@
 """The models that each key can see. Files are the truth; a model is read from its file when it is first used."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -15,44 +15,42 @@ from tapewire.wire.commands import NewContext, check_id
 from tapewire.wire.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, TapewireError
 from tapewire.wire.replies import ModelInfo
 
-# The models that --model names, each with its file.
-Served = Mapping[str, tuple[Model, memoryview]]
 
-
-async def _open(service: Service, data: memoryview, stored: bool = False) -> Model:
-    with reserved(service.pool, "its file", len(data)):
-        if stored:
-            contents = await off_loop(read_stored, MemorySource(data), len(data), service.pool.limit)
-        else:
-            contents = await off_loop(read_upload, data, service.pool.limit, "its file")
-    actor = service.start("", NewContext()).actor
+async def _open(service: Service, name: str, data: memoryview, stored: bool = False) -> Model:
     try:
-        return Model(contents, len(data), actor.context, lambda: service.retire(actor))
-    except BaseException as error:
-        service.retire(actor)
-        if stored and isinstance(error, InvalidArgumentError):
-            raise DataLossError(f"its file holds no model: {error.detail}") from None
-        raise
+        with reserved(service.pool, "its file", len(data)):
+            if stored:
+                contents = await off_loop(read_stored, MemorySource(data), len(data), service.pool.limit)
+            else:
+                contents = await off_loop(read_upload, data, service.pool.limit, "its file")
+        actor = service.start("", NewContext()).actor
+        try:
+            return Model(contents, len(data), actor.context, lambda: service.retire(actor))
+        except BaseException as error:
+            service.retire(actor)
+            if stored and isinstance(error, InvalidArgumentError):
+                raise DataLossError(f"its file holds no model: {error.detail}") from None
+            raise
+    except TapewireError as error:
+        raise error.within(f"the model {name!r}") from None
 
 
 class Models:
-    """One key's own, and those that every key shares."""
+    """One key's own, or those that --model serves to every key."""
 
-    def __init__(self, service: Service, files: Files, served: Served) -> None:
+    def __init__(self, service: Service, files: Files) -> None:
+        self.files = files
         self._service = service
-        self._files = files
-        self._served = served
         # Each with the stamp of the file that it was read from.
         self._opened: dict[str, tuple[Model, str]] = {}
         self._changing = asyncio.Lock()
 
-    async def sizes(self) -> dict[str, int]:
-        found = await self._files.sizes() | {name: model.size for name, (model, _) in self._served.items()}
-        return dict(sorted(found.items()))
-
     @asynccontextmanager
     async def using(self, name: str) -> AsyncIterator[Model]:
-        model = await self._held(name)
+        if (model := await self._current(name)) is None:
+            async with self._changing:
+                model = await self._current(name) or await self._read(check_id(name, "model name"))
+        model.hold()
         try:
             yield model
         finally:
@@ -60,65 +58,50 @@ class Models:
 
     async def export(self, name: str) -> memoryview:
         """A damaged file is not handed out as if it were a backup."""
-        async with self.using(name):
-            return self._served[name][1] if name in self._served else (await self._files.read(name)).data
+        data = (await self.files.read(check_id(name, "model name"))).data
+        (await _open(self._service, name, data, stored=True)).drop()
+        return data
 
     async def put(self, name: str, data: memoryview) -> ModelInfo:
         """If anything fails, an earlier model of that name stays."""
-        self.check_own(name)
-        try:
-            model = await _open(self._service, data)
-        except TapewireError as error:
-            raise error.within(f"the model {name!r}") from None
+        model = await _open(self._service, name, data)
         try:
             async with self._changing:
-                if name not in (names := await self._files.sizes()):
+                if name not in (names := await self.files.sizes()):
                     self._service.settings.require("max_models", len(names) + 1, "models")
                 self._forget(name)  # a write that fails late may have replaced the file
-                self._opened[name] = model, await self._files.write(name, data)
+                self._opened[name] = model, await self.files.write(name, data)
                 model.hold()
             return model.describe(name)
         finally:
             model.drop()
 
     async def delete(self, name: str) -> None:
-        self.check_own(name)
         async with self._changing:
             self._forget(name)
-            await self._files.remove(name)
+            await self.files.remove(name)
 
-    def check_own(self, name: str) -> None:
-        if check_id(name, "model name") in self._served:
-            raise FailedPreconditionError(f"the model {name!r} is served by --model, so no request can change it.")
+    async def tidy(self) -> None:
+        """Frees the models that another process has replaced or deleted."""
+        for name in list(self._opened):
+            await self._current(name)
 
     def close(self) -> None:
         for name in list(self._opened):
             self._forget(name)
 
-    async def _held(self, name: str) -> Model:
-        if name in self._served:
-            model = self._served[name][0]
-        elif (current := await self._current(name)) is not None:
-            model = current
-        else:
-            async with self._changing:
-                model = await self._current(name) or await self._read(check_id(name, "model name"))
-        model.hold()
-        return model
-
     async def _current(self, name: str) -> Model | None:
-        known = self._opened.get(name)
-        if known is not None and await self._files.is_current(name, known[1]) and self._opened.get(name) is known:
-            return known[0]
+        if (known := self._opened.get(name)) is not None:
+            is_current = await self.files.is_current(name, known[1])
+            if self._opened.get(name) is known:
+                if is_current:
+                    return known[0]
+                self._forget(name)
         return None
 
     async def _read(self, name: str) -> Model:
-        self._forget(name)
-        data, stamp = await self._files.read(name)
-        try:
-            model = await _open(self._service, data, stored=True)
-        except TapewireError as error:
-            raise error.within(f"the model {name!r}") from None
+        data, stamp = await self.files.read(name)
+        model = await _open(self._service, name, data, stored=True)
         self._opened[name] = model, stamp
         return model
 
@@ -128,42 +111,58 @@ class Models:
 
 
 class Catalog:
-    def __init__(self, service: Service, files_of: Callable[[str], Files], served: Served) -> None:
+    def __init__(self, service: Service, files_of: Callable[[str], Files], served_files: Files) -> None:
+        self.served = Models(service, served_files)
         self._service = service
         self._files_of = files_of
-        self._served = served
-        self.tenants: dict[str, Models] = {}
+        self._by_tenant: dict[str, Models] = {}
 
-    def of(self, tenant: str) -> Models:
-        if tenant not in self.tenants:
-            self.tenants[tenant] = Models(self._service, self._files_of(tenant), self._served)
-        return self.tenants[tenant]
+    def holding(self, tenant: str, name: str) -> Models:
+        """Where to look for a name."""
+        return self.served if self._is_served(name) else self._own(tenant)
+
+    def changing(self, tenant: str, name: str) -> Models:
+        """Where to put or delete a name."""
+        if self._is_served(check_id(name, "model name")):
+            raise FailedPreconditionError(f"the model {name!r} is served by --model, so no request can change it.")
+        return self._own(tenant)
+
+    async def sizes(self, tenant: str) -> dict[str, int]:
+        served = await self.served.files.sizes() if self._service.settings.model else {}
+        return dict(sorted((await self._own(tenant).files.sizes() | served).items()))
+
+    def all(self) -> list[Models]:
+        return [self.served, *self._by_tenant.values()]
+
+    def _is_served(self, name: str) -> bool:
+        return name in self._service.settings.model_names
+
+    def _own(self, tenant: str) -> Models:
+        if tenant not in self._by_tenant:
+            self._by_tenant[tenant] = Models(self._service, self._files_of(tenant))
+        return self._by_tenant[tenant]
 
 
 @asynccontextmanager
 async def open_catalog(service: Service) -> AsyncIterator[Catalog]:
-    """Raises if a file that --model names cannot be served."""
+    """That of a service in one process. Raises if a file that --model names cannot be served."""
+    settings = service.settings
 
     def files_of(tenant: str) -> Files:
-        return DiskFiles(service.store.models(tenant)) if service.settings.data_dir else MemoryFiles(service.pool)
+        return DiskFiles(service.store.models(tenant)) if settings.data_dir else MemoryFiles(service.pool)
 
-    served: dict[str, tuple[Model, memoryview]] = {}
-    catalog = Catalog(service, files_of, served)
+    catalog = Catalog(service, files_of, MemoryFiles(service.pool))
     try:
-        for path in map(Path, service.settings.model):
+        for path, name in zip(settings.model, settings.model_names, strict=True):
             try:
-                if check_id(path.stem, "model name") in served:
-                    raise InvalidArgumentError(f"another file is also named {path.stem!r}.")
-                data = memoryview(await off_loop(path.read_bytes))
-                served[path.stem] = await _open(service, data), data
-                service.pool.promised += len(data)
+                if settings.model_names.count(check_id(name, "model name")) > 1:
+                    raise InvalidArgumentError(f"another file is also named {name!r}.")
+                await catalog.served.put(name, memoryview(await off_loop(Path(path).read_bytes)))
             except OSError as error:
                 raise InvalidArgumentError(f"--model {path}: {error.strerror}.") from None
             except TapewireError as error:
                 raise error.within(f"--model {path}") from None
         yield catalog
     finally:
-        for models in catalog.tenants.values():
+        for models in catalog.all():
             models.close()
-        for model, _ in served.values():
-            model.drop()

@@ -1,8 +1,12 @@
 """A model of several inputs and outputs, and the same function in NumPy."""
 
+from pathlib import Path
+
 import numpy as np
 from support import Caller, answer, do
 
+# Written by the first release, from NETWORK. Every later one must read it.
+VERSION_1 = Path(__file__).parent / "data" / "network.safetensors"
 WEIGHTS = np.arange(6.0).reshape(3, 2) / 5
 SHAPES = {"a": [2, 3], "s": [], "v": [2]}
 POINT = [np.random.default_rng(0).normal(size=shape) for shape in SHAPES.values()]

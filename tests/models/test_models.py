@@ -4,7 +4,6 @@ import asyncio
 import random
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import numpy as np
@@ -14,6 +13,7 @@ from model_support import (
     NETWORK,
     POINT,
     SHAPES,
+    VERSION_1,
     WEIGHTS,
     assert_is_network,
     evaluate,
@@ -28,8 +28,6 @@ import tapewire.client as tw
 from tapewire.app.http.application import create_app
 from tapewire.app.settings import Settings
 
-# Written by the first release, from NETWORK. Every later one must read it.
-VERSION_1 = Path(__file__).parent / "data" / "network.safetensors"
 INPUTS = {name: x.tolist() for name, x in zip(SHAPES, POINT, strict=True)}
 
 

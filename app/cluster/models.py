@@ -1,0 +1,148 @@
+"""Models on a cluster. Any worker evaluates any model, once the `register` has said that its copy is current."""
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any, Concatenate, NamedTuple, TypeVar
+
+from tapewire.app.cluster import register
+from tapewire.app.cluster.calls import NoAnswerError, ask
+from tapewire.app.cluster.register import Held, Place
+from tapewire.app.models.catalog import Catalog
+from tapewire.app.models.files import DiskFiles, File, Files, no_model, reserved
+from tapewire.app.service import Service
+from tapewire.app.settings import Settings
+from tapewire.app.storage.store import Shelf
+from tapewire.app.storage.threads import off_loop
+from tapewire.executor.buffers import Pool
+from tapewire.wire.errors import TapewireError, UnavailableError
+
+T = TypeVar("T")
+
+_PIECE_BYTES = 2 << 20
+_TIDY_S = 2.0
+
+
+class _Owner(NamedTuple):
+    """One tenant's part of the register."""
+
+    scheduler: Any
+    service: str
+    tenant: str | None
+
+    def place(self, name: str) -> Place:
+        return Place(self.service, self.tenant, name)
+
+    async def ask(self, function: Callable[Concatenate[Any, ...], Awaitable[T]], *arguments: Any) -> T:
+        try:
+            return await ask(self.scheduler, function, *arguments)
+        except NoAnswerError:
+            if function in (register.put_in_place, register.remove):
+                detail = "the scheduler does not answer, and may or may not have changed the model; try again shortly."
+                raise UnavailableError(detail, may_have_run=True) from None
+            raise UnavailableError("the scheduler does not answer, and nothing ran; try again shortly.") from None
+
+
+class _SchedulerFiles:
+    def __init__(self, owner: _Owner, pool: Pool) -> None:
+        self._owner = owner
+        self._pool = pool
+
+    async def sizes(self) -> dict[str, int]:
+        return {name: file.size for name, file in (await self._held()).items()}
+
+    async def read(self, name: str) -> File:
+        while (file := (await self._held()).get(name)) is not None:
+            with reserved(self._pool, f"the file of the model {name!r}", file.size):
+                data = bytearray()
+                for index in itertools.count():
+                    if (piece := await self._owner.ask(register.piece_of, file.stamp, index)) is None:
+                        break
+                    data += piece
+                    if len(data) == file.size:
+                        return File(memoryview(data), file.stamp)
+        raise no_model(name)
+
+    async def write(self, name: str, data: memoryview) -> str:
+        place, file = self._owner.place(name), Held(secrets.token_hex(16), len(data))
+        for start in range(0, len(data), _PIECE_BYTES):
+            await self._owner.ask(register.add_piece, place, file, data[start : start + _PIECE_BYTES], self._pool.limit)
+        await self._owner.ask(register.put_in_place, place, file)
+        return file.stamp
+
+    async def remove(self, name: str) -> None:
+        if not await self._owner.ask(register.remove, self._owner.place(name)):
+            raise no_model(name)
+
+    async def is_current(self, name: str, stamp: str) -> bool:
+        return await self._owner.ask(register.is_current, self._owner.place(name), stamp)
+
+    async def _held(self) -> dict[str, Held]:
+        return await self._owner.ask(register.held_for, self._owner.service, self._owner.tenant)
+
+
+class _SharedDiskFiles(DiskFiles):
+    def __init__(self, shelf: Shelf, owner: _Owner, worker: str) -> None:
+        super().__init__(shelf)
+        self._owner = owner
+        self._worker = worker
+
+    async def read(self, name: str) -> File:
+        """The stamp comes first, so that a change during the read voids it."""
+        stamp = await self._owner.ask(register.stamp_of, self._owner.place(name))
+        return File((await super().read(name)).data, stamp)
+
+    async def write(self, name: str, data: memoryview) -> str:
+        """It gives no stamp, since another worker's write may have landed later."""
+        async with self._changing(name):
+            return await super().write(name, data)
+
+    async def remove(self, name: str) -> None:
+        async with self._changing(name):
+            await super().remove(name)
+
+    async def is_current(self, name: str, stamp: str) -> bool:
+        return await self._owner.ask(register.is_current, self._owner.place(name), stamp)
+
+    @contextlib.asynccontextmanager
+    async def _changing(self, name: str) -> AsyncIterator[None]:
+        """If the register never hears of the end, requests read the file anew: slower, but never stale."""
+        change = self._owner.place(name), self._worker
+        try:
+            await self._owner.ask(register.note_change, *change, False)
+            yield
+        finally:
+            with contextlib.suppress(UnavailableError):
+                await self._owner.ask(register.note_change, *change, True)
+
+
+def catalog_on(worker: Any, service_id: str, service: Service) -> Catalog:
+    """`worker` is Dask's."""
+
+    def files_of(tenant: str | None) -> Files:
+        owner = _Owner(worker.scheduler, service_id, tenant)
+        if tenant is not None and service.settings.data_dir:
+            return _SharedDiskFiles(service.store.models(tenant), owner, worker.address)
+        return _SchedulerFiles(owner, service.pool)
+
+    return Catalog(service, files_of, files_of(None))
+
+
+async def keep_tidy(catalog: Catalog) -> None:
+    while True:
+        await asyncio.sleep(_TIDY_S)
+        with contextlib.suppress(TapewireError):
+            for models in catalog.all():
+                await models.tidy()
+
+
+async def offer_served(scheduler: Any, service_id: str, settings: Settings, replace: bool) -> None:
+    """Hands a front end's --model files to the scheduler, so that workers need not have them."""
+    files = _SchedulerFiles(_Owner(scheduler, service_id, None), Pool(settings.memory_limit))
+    kept = {} if replace else await files.sizes()
+    for path, name in zip(settings.model, settings.model_names, strict=True):
+        if name not in kept:
+            await files.write(name, memoryview(await off_loop(Path(path).read_bytes)))
