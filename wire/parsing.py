@@ -162,6 +162,8 @@ def _coerce(value: Any, info: inspect.Type, path: str) -> Any:
         case inspect.ListType():
             items = value if isinstance(value, list) else [] if value in (None, {}) else [value]
             return [_coerce(item, info.item_type, f"{path}[{i}]") for i, item in enumerate(items)]
+        case inspect.DictType(value_type=inspect.ListType() as lists):
+            return {name: _coerce(item, lists, f"{path}.{name}") for name, item in _as_object(value, path).items()}
         case inspect.DictType():
             return _as_object(value, path)
     if isinstance(value, list) and len(value) == 1:

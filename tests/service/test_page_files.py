@@ -56,6 +56,11 @@ def test_a_formulas_graph(http):
     assert written(output) == "output 0[](Greater[](Sum[](Mul[3](a[], x[3])), 3.0[]))"
 
 
+def test_a_shape_of_one_axis_may_come_unboxed(http):
+    found = answer(http.post("/v1/graph", json={"expr": "-x", "shapes": {"x": 3}}))
+    assert found["nodes"][-1]["shapes"] == [[3]]
+
+
 @pytest.mark.parametrize(
     ("body", "code", "words"),
     [
