@@ -3,24 +3,31 @@
 import { svg } from "./dom.js";
 import { rounded } from "./numbers.js";
 
-const MARGIN = { left: 54, right: 10, top: 22, bottom: 36 };
+const MARGIN = { left: 40, right: 10, top: 22, bottom: 36 };
 const PANELS = [{ top: MARGIN.top, height: 170 }, { top: MARGIN.top + 170 + 30, height: 120 }];
 const BOTTOM = PANELS[1].top + PANELS[1].height;
+const CHARACTER_WIDTH = 6.7;
 
 export function drawChart({ xs, curves, point, xLabel, labels, moveTo }, width) {
-  const [left, right] = [MARGIN.left, width - MARGIN.right];
   const [from, to] = [xs[0], xs.at(-1)];
-  const toX = scale(from, to, left, right);
-  const xTicks = ticks(from, to, (right - left) / 70);
   const breaks = jumps(xs, ...curves);
+  const axes = curves.map((ys, i) => {
+    const [low, high] = extent(ys, breaks.size > 0 || ys.some((y) => Math.abs(y) === Infinity));
+    return { low, high, yTicks: ticks(low, high, PANELS[i].height / 34) };
+  });
+  // The margins make room for the labels: one that is cut off would read as another number.
+  const xWidth = widthOf(ticks(from, to, 8));
+  const left = Math.max(MARGIN.left, xWidth / 2, 8 + widthOf(axes.flatMap(({ yTicks }) => yTicks)));
+  const right = width - Math.max(MARGIN.right, xWidth / 2);
+  const toX = scale(from, to, left, right);
+  const xTicks = ticks(from, to, (right - left) / (1.3 * xWidth + 24));
   const readouts = labels.map((_, i) => svg("text", { class: "readout", x: right, y: PANELS[i].top - 7 }));
   const cursor = svg("path", { class: "cursor" });
 
   const panels = curves.map((ys, i) => {
     const { top, height } = PANELS[i];
-    const [low, high] = extent(ys, breaks.size > 0 || ys.some((y) => Math.abs(y) === Infinity));
+    const { low, high, yTicks } = axes[i];
     const toY = scale(low, high, top + height, top);
-    const yTicks = ticks(low, high, height / 34);
     const marked = i ? point.slope : point.y;
     const reach = (to - from) / 9;
     const tangent = [-reach, reach].map((step) => [point.x + step, point.y + step * point.slope]);
@@ -30,10 +37,10 @@ export function drawChart({ xs, curves, point, xLabel, labels, moveTo }, width) 
     return svg(
       "g",
       { class: i ? "derivative" : "function" },
-      svg("text", { class: "title", x: left, y: top - 7 }, labels[i]),
+      svg("text", { class: "title", x: MARGIN.left, y: top - 7 }, labels[i]),
       xTicks.map((x) => svg("path", { class: "grid", d: `M${toX(x)} ${top}v${height}` })),
       yTicks.map((y) => svg("path", { class: y ? "grid" : "zero", d: `M${left} ${toY(y)}H${right}` })),
-      yTicks.map((y) => svg("text", { class: "y-tick", x: left - 6, y: toY(y) + 4 }, rounded(y, 12))),
+      yTicks.map((y) => svg("text", { class: "y-tick", x: left - 6, y: toY(y) + 4 }, tickLabel(y))),
       svg(
         "svg",
         frame,
@@ -68,10 +75,14 @@ export function drawChart({ xs, curves, point, xLabel, labels, moveTo }, width) 
     cursor,
     panels,
     readouts,
-    xTicks.map((x) => svg("text", { class: "x-tick", x: toX(x), y: BOTTOM + 16 }, rounded(x, 12))),
+    xTicks.map((x) => svg("text", { class: "x-tick", x: toX(x), y: BOTTOM + 16 }, tickLabel(x))),
     svg("text", { class: "x-tick", x: (left + right) / 2, y: BOTTOM + 32 }, xLabel),
   );
 }
+
+const tickLabel = (number) => rounded(number, 15);
+
+const widthOf = (numbers) => CHARACTER_WIDTH * Math.max(0, ...numbers.map((number) => tickLabel(number).length));
 
 const clamp = (number, low, high) => Math.min(Math.max(number, low), high);
 

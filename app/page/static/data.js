@@ -13,14 +13,22 @@ const prompt = text.placeholder;
 let file = null;
 let changed = () => {};
 
+let columns = new Map();
+let isRefused = false;
+
 /** The CSV's columns by the names that a formula can use; null while one is being read. */
-export let columns = new Map();
+export function readColumns() {
+  // Going on would put typed numbers in the place of its columns.
+  if (columns && isRefused) throw new Problem("The data could not be read. Mend it, or clear it.");
+  return columns;
+}
 
 const read = latestOnly(
   async (signal) => {
     const source = file ?? new Blob([text.value]);
     if (source.size > MAX_MEGABYTES << 20) {
-      throw new Problem(`The page takes ${MAX_MEGABYTES} MiB at most. Upload a larger file to a context, with PUT /v1/contexts/default/columns.`);
+      const remedy = "Upload a larger file to a context, with PUT /v1/contexts/default/columns.";
+      throw new Problem(`The page takes ${MAX_MEGABYTES} MiB at most. ${remedy}`);
     }
     // Its bytes go unchanged, since it is the service that tells their encoding.
     const table = file || text.value.trim() ? await readTable(source.slice(0, source.size, "text/csv")) : null;
@@ -33,6 +41,7 @@ const read = latestOnly(
 /** In a context of its own, which expires by itself if the tab is closed before it is deleted. */
 async function readTable(blob) {
   const options = new URLSearchParams(byId("csv-options").value.trim());
+  if (options.has("dtype")) throw new Problem("The page computes in float64, so it takes no dtype.");
   const context = `v1/contexts/${(await call("POST", "v1/contexts", { ttl_s: 60 })).id}`;
   try {
     const { tensors, csv } = await call("PUT", `${context}/columns?${options}`, blob);
@@ -45,7 +54,10 @@ async function readTable(blob) {
 
 function settle(table, problem) {
   columns = table?.columns ?? new Map();
+  isRefused = Boolean(problem);
   showOrHide(byId("csv-problem"), problem);
+  // The service names the option that would settle the matter.
+  if (/\?\w+=/.test(problem)) byId("csv-details").open = true;
   byId("csv-report").replaceChildren(...(table ? describe(table) : []));
   changed();
 }

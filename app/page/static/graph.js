@@ -8,6 +8,7 @@ const MAX_NODES = 300;
 const MAX_LABEL = 18;
 const CHARACTER_WIDTH = 7.3;
 const NODE_HEIGHT = 34;
+const LANE = NODE_HEIGHT + 12;
 const LEAST_SCALE = 0.8;
 const COMMUTATIVE = new Set(["AddV2", "Mul"]);
 
@@ -21,9 +22,9 @@ export function showGraph(newNodes) {
   if (nodes.length > MAX_NODES) {
     holder.replaceChildren(html("p", { class: "note" }, `It has ${nodes.length} nodes, and the page draws up to ${MAX_NODES}.`));
   } else if (nodes.length) {
-    const layout = layOut(nodes);
-    const across = draw(layout, true, holder.clientWidth);
-    holder.replaceChildren(across.fits ? across.picture : draw(layout, false, holder.clientWidth).picture);
+    const across = draw(true, holder.clientWidth);
+    holder.replaceChildren(across.fits ? across.picture : draw(false, holder.clientWidth).picture);
+    holder.scrollLeft = (holder.scrollWidth - holder.clientWidth) / 2;
   }
 }
 
@@ -38,19 +39,19 @@ function labelsOf(node) {
 
 const widthOf = (node) => Math.max(NODE_HEIGHT, 16 + CHARACTER_WIDTH * Math.max(...labelsOf(node).map((text) => text.length)));
 
-function draw({ layers, edges }, isAcross, room) {
+function draw(isAcross, room) {
+  const { layers, edges } = layOut(nodes, (node) => (isAcross ? 1 : (widthOf(node) + 10) / LANE));
   const lengthOf = (node) => (isAcross ? widthOf(node) : NODE_HEIGHT);
-  const [gap, lane] = isAcross ? [26, NODE_HEIGHT + 12] : [22, 10 + Math.max(...nodes.map(widthOf))];
-  const offsets = layers.flat().map(({ offset }) => offset);
-  const least = Math.min(...offsets) - 0.5;
-  const breadth = (Math.max(...offsets) + 0.5 - least) * lane;
+  const gap = isAcross ? 26 : 22;
+  const least = Math.min(...layers.map(([first]) => first.offset - first.breadth / 2));
+  const breadth = (Math.max(...layers.map((layer) => layer.at(-1).offset + layer.at(-1).breadth / 2)) - least) * LANE;
   let length = 1 - gap;
   const bands = layers.map((layer) => {
     const size = Math.max(...layer.map(({ node }) => (node ? lengthOf(node) : 0)));
     length += gap + size;
     return { middle: length - size / 2, size };
   });
-  const side = (place) => (place.offset - least) * lane;
+  const side = (place) => (place.offset - least) * LANE;
   const at = (along, across) => (isAcross ? [along, across] : [across, along]).map((n) => n.toFixed(1)).join(" ");
 
   const wires = edges.map(({ places, operand }) => {

@@ -16,8 +16,10 @@ function makeRow(name, field, isTicked) {
 
 function typedRow(name) {
   if (!typedRows.has(name)) {
-    const field = html("input", { value: "1", "aria-label": `Value of ${name}`, spellcheck: "false", autocomplete: "off" });
-    typedRows.set(name, makeRow(name, field, true));
+    // To the service `e` is a name like any other, but whoever types e^x means Euler's number.
+    const value = name === "e" ? String(Math.E) : "1";
+    const field = html("input", { value, "aria-label": `Value of ${name}`, spellcheck: "false", autocomplete: "off" });
+    typedRows.set(name, makeRow(name, field, name !== "e"));
   }
   return typedRows.get(name);
 }

@@ -5,8 +5,9 @@ const SWEEPS = 4;
 /**
  * Gives `layers` of places, each with its `node` and an `offset` across the flow, counted in lanes, and `edges`,
  * each the places that it runs through. An edge that skips a layer has a place there with no node.
+ * `breadthOf(node)` is the number of lanes that a node takes.
  */
-export function layOut(nodes) {
+export function layOut(nodes, breadthOf) {
   // As late as can be, which puts an input next to its first use.
   const depths = nodes.map(() => 0);
   for (let i = nodes.length - 1; i >= 0; i--) {
@@ -15,7 +16,7 @@ export function layOut(nodes) {
   const last = Math.max(...depths);
   const layers = Array.from({ length: last + 1 }, () => []);
   const newPlace = (layer, node) => {
-    const place = { node, layer, offset: 0, breadth: node ? 1 : 0.3, before: [], after: [] };
+    const place = { node, layer, offset: 0, breadth: node ? breadthOf(node) : 0.3, before: [], after: [] };
     layers[layer].push(place);
     return place;
   };

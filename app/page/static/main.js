@@ -2,7 +2,7 @@
 
 import { showCode, startCode } from "./code.js";
 import { refreshContexts, watchContexts } from "./contexts.js";
-import { columns, readAgain, setCsv, startData } from "./data.js";
+import { readAgain, readColumns, setCsv, startData } from "./data.js";
 import { byId, html } from "./dom.js";
 import { EXAMPLES } from "./examples.js";
 import { showGraph, startGraph } from "./graph.js";
@@ -24,6 +24,7 @@ function setState(state) {
 }
 
 async function evaluate(signal) {
+  const columns = readColumns();
   if (columns === null) return; // the CSV's arrival starts this again
   // Neither a lone surrogate nor a NUL can be written in every language.
   const expr = byId("formula").value.replace(/[\0\p{Surrogate}]/gu, "\ufffd");

@@ -42,10 +42,12 @@ export async function updatePlot(model, signal) {
   try {
     chart = await sample(model, signal);
     if (chart.curves.some((curve) => !curve.every(Number.isFinite))) note = "Gaps are where a value is NaN or infinite. ";
+    const { xs, point, xLabel } = chart;
+    if (!(point.x >= xs[0] && point.x <= xs.at(-1))) note += `${xLabel} = ${rounded(point.x)} is outside the range. `;
     note += "Click the plot to move the point.";
   } catch (error) {
     if (!(error instanceof Problem)) throw error;
-    [chart, note] = [null, error.message];
+    [chart, note] = [null, `No plot: ${error.message}`];
   }
   byId("plot-note").textContent = note;
   redraw();
@@ -54,16 +56,18 @@ export async function updatePlot(model, signal) {
 async function sample({ expr, values, varied, valueShape }, signal) {
   const inputs = [...values].filter(([name, value]) => varied.includes(name) && sizeOf(shapeOf(value)) <= MAX_INPUT_SIZE);
   inputs.sort(([, a], [, b]) => Array.isArray(a) - Array.isArray(b));
+  const earlier = byId("along").value;
   const along = offer(byId("along"), inputs.flatMap(([name, value]) => elements(name, shapeOf(value))));
   const element = offer(byId("element"), elements("value", valueShape));
   byId("element-choice").hidden = valueShape.length === 0;
-  if (!along) throw new Problem(`A plot needs a typed input of 1 to ${MAX_INPUT_SIZE} numbers.`);
-  if (!element) throw new Problem("The value is empty.");
+  if (!along) throw new Problem(`it needs a typed input of 1 to ${MAX_INPUT_SIZE} numbers.`);
+  if (!element) throw new Problem("the value is empty.");
 
+  if (along.label !== earlier) setRange("", "");
   const start = values.get(along.name);
   const inputSize = sizeOf(shapeOf(start));
   if (POINTS * sizeOf(valueShape) * (1 + inputSize) > MAX_REPLY_NUMBERS) {
-    throw new Problem("The value is too large to plot. Sum it, or pick one element of it in the formula.");
+    throw new Problem("the value is too large. Sum it, or pick one element of it in the formula.");
   }
   const here = flatNumbers(start)[along.position];
   const [from, to] = range(here);
@@ -77,7 +81,10 @@ async function sample({ expr, values, varied, valueShape }, signal) {
   };
   const { value, gradients } = await call("POST", "v1/grad", request, { signal });
   const ys = value.map((row) => flatNumbers(row)[element.position]);
-  const slopes = gradients[along.name].map((row) => flatNumbers(row)[element.position * inputSize + along.position]);
+  // The rule for log(x) gives a number even where log(x) is none.
+  const slopes = gradients[along.name].map((row, i) =>
+    Number.isNaN(ys[i]) ? NaN : flatNumbers(row)[element.position * inputSize + along.position],
+  );
   const point = { x: here, y: ys.pop(), slope: slopes.pop() };
   const moveTo = (x) => {
     setRange(from, to);
@@ -112,11 +119,11 @@ function range(here) {
     try {
       return parseNumber(field.value.trim() || field.placeholder);
     } catch (error) {
-      throw new Problem(`The plot's “${id}”: ${error.message}.`);
+      throw new Problem(`in “${id}”, ${error.message}.`);
     }
   });
   if (!(from < to && Number.isFinite((to - from) * POINTS))) {
-    throw new Problem("The plot's range must be finite, and run from a smaller number to a larger.");
+    throw new Problem("its range must be finite, and run from a smaller number to a larger.");
   }
   return [from, to];
 }

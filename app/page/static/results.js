@@ -30,7 +30,8 @@ function written(value, shown, depth) {
 /** With no message, clears it. One that starts with a place in the formula also shows that place. */
 export function showProblem(message) {
   const place = message?.match(PLACE);
-  const sentence = message && message[0].toUpperCase() + message.slice(1);
+  // Only a word that cannot be one of the user's names gets a capital.
+  const sentence = message?.replace(/^(the|line|column|input) /, (word) => word[0].toUpperCase() + word.slice(1));
   showOrHide(byId("problem"), sentence, place && pointer(Number(place[1] ?? 1), Number(place[2])));
   byId("formula").setAttribute("aria-invalid", String(Boolean(place)));
 }

@@ -60,14 +60,16 @@ function quoted(text) {
 }
 
 function javascript(url, body, needsKey) {
+  const hasNegativeZero = [...body.inputs.values()].flat(Infinity).some((number) => Object.is(number, -0));
   return lines(
-    "const body = {",
-    `${fields(body, "  ", (name, value) => `${name}: ${inJavaScript(value)}`)},`,
-    "};",
+    "// A module: for Node, save it as request.mjs.",
+    hasNegativeZero
+      ? `// As text, since JSON.stringify drops the sign of zero.\nconst body = ${toJson(toJson(body))};`
+      : `const body = JSON.stringify({\n${fields(body, "  ", (name, value) => `${name}: ${inJavaScript(value)}`)},\n});`,
     'const headers = { "Content-Type": "application/json" };',
     needsKey && `headers.Authorization = \`Bearer \${process.env.${KEY_VARIABLE}}\`;`,
     `const url = ${toJson(url)};`,
-    'const reply = await fetch(url, { method: "POST", headers, body: JSON.stringify(body) });',
+    'const reply = await fetch(url, { method: "POST", headers, body });',
     "const answer = await reply.json();",
     "if (!reply.ok) throw new Error(answer.detail);",
     "console.log(JSON.stringify(answer));",
@@ -75,10 +77,9 @@ function javascript(url, body, needsKey) {
 }
 
 function inJavaScript(value) {
-  // JSON.stringify drops the sign of zero, and a plain __proto__ key would set the prototype.
-  if (Object.is(value, -0)) return 'JSON.rawJSON?.("-0.0") ?? -0';
   if (typeof value !== "object") return toJson(value);
   if (Array.isArray(value)) return `[${value.map(inJavaScript).join(", ")}]`;
+  // A plain __proto__ key would set the prototype.
   const key = (name) => (name === "__proto__" ? '["__proto__"]' : toJson(name));
   return `{ ${entriesOf(value).map(([name, item]) => `${key(name)}: ${inJavaScript(item)}`).join(", ")} }`;
 }
@@ -91,8 +92,14 @@ function r(url, body, needsKey) {
     "body <- list(",
     fields(body, "  ", (name, value) => `${name} = ${inR(value)}`),
     ")",
-    "# Without digits, jsonlite rounds to four decimals.",
-    "json <- toJSON(body, auto_unbox = TRUE, digits = I(17))",
+    "# jsonlite 1.8 writes 15 digits at most.",
+    "exact <- function(x) {",
+    `  text <- ifelse(is.finite(x), sprintf("%.17g", x), sprintf('"%s"', x))`,
+    '  if (length(x) > 1) text <- sprintf("[%s]", toString(text))',
+    '  structure(text, class = "json")',
+    "}",
+    'body <- rapply(body, exact, "numeric", how = "replace")',
+    "json <- toJSON(body, auto_unbox = TRUE, json_verbatim = TRUE)",
     `reply <- POST(${quoted(`${url}?nonfinite=r`)},`,
     needsKey && `  add_headers(Authorization = paste("Bearer", Sys.getenv("${KEY_VARIABLE}"))),`,
     "  content_type_json(), body = json)",
