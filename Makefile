@@ -3,7 +3,7 @@ BIN := .venv/bin
 FOLDERS := app client executor gradients wire
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint generate examples bench soak
+.PHONY: serve test lint generate examples browser bench soak
 
 serve: .venv/.serve
 	$(BIN)/tapewire serve $(FLAGS)
@@ -26,6 +26,10 @@ generate: .venv/.dev
 examples: .venv/.serve
 	scripts/run_examples.sh $(LANGUAGES)
 
+# The pages at / and /docs, in headless Chromium.
+browser: .venv/.browser
+	scripts/run_browser_tests.sh $(FLAGS)
+
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(FLAGS)
 
@@ -43,6 +47,6 @@ $(BIN)/pip:
 	$(PIP) --editable '.[examples]'
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.dev .venv/.browser .venv/.bench: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable '.[$*]'
 	touch $@

@@ -13,11 +13,13 @@ for source in ./tapewire-*.whl "git+file://$root"; do
   env/bin/tapewire --version
   env/bin/python - <<'PYTHON'
 import tapewire.client as tw
+from tapewire.app.page.files import FILE_NAMES, read_file
 from tapewire.executor.compiler.policy import set_mode
 
 set_mode("always")  # so that the native compiler's modules are needed too
 with tw.connect_blocking() as ctx:
     assert ctx.value_and_grad(lambda x: x**3)(2.0) == (8, 12)
+assert all(read_file(name).content for name in [*FILE_NAMES.values(), "main.js", "page.css", "icon.svg"])
 PYTHON
   env/bin/pip uninstall --quiet --yes tapewire
 done

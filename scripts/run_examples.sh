@@ -6,10 +6,7 @@ cd "$(dirname "$0")/.."
 gson=${GSON_JAR:-/usr/share/java/gson.jar}
 [ $# -gt 0 ] || set -- curl javascript typescript r go java
 
-missing=()
-needs() { # PACKAGES CHECK...
-  "${@:2}" > /dev/null 2>&1 || missing+=("$1")
-}
+. scripts/debian_packages.sh
 for language; do
   case $language in
     curl) needs curl curl --version; needs jq jq --version ;;
@@ -21,16 +18,7 @@ for language; do
     *) echo "There is no example for '$language'; see docs/languages.md." >&2; exit 2 ;;
   esac
 done
-if [ ${#missing[@]} -gt 0 ]; then
-  if [ "$(id -u)" != 0 ] || ! command -v apt-get > /dev/null; then
-    echo "Install these Debian packages, or their like: ${missing[*]}" >&2
-    exit 1
-  fi
-  apt-get update -qq
-  # shellcheck disable=SC2068  # an entry may be several packages
-  DEBIAN_FRONTEND=noninteractive apt-get install -qq -o DPkg::Lock::Timeout=300 --no-install-recommends \
-    ${missing[@]} > /dev/null
-fi
+install_missing
 
 # With a key, so that each example has to send it.
 export TAPEWIRE_API_KEY=examples-$RANDOM$RANDOM$RANDOM no_proxy=127.0.0.1${no_proxy:+,$no_proxy}

@@ -1,0 +1,103 @@
+"""Keys, the list of contexts, the keyboard, small screens, and /docs."""
+
+import json
+
+import httpx
+import pytest
+from page_driver import KEYS
+from playwright.sync_api import expect
+from support import Caller, op
+
+
+def test_no_key_is_asked_for_where_none_is_needed(user):
+    expect(user["#key-form"]).to_be_hidden()
+
+
+def test_the_key_is_asked_for_kept_for_the_tab_and_forgotten(visit, keyed_url):
+    user = visit(keyed_url)
+    expect(user["#key"]).to_be_focused()
+    user.give_key("another")
+    expect(user["#key-note"]).to_contain_text("does not know")
+    user.give_key(KEYS[0])
+    answers = user.wait("ready").results()
+    user.page.reload()
+    assert user.wait().results() == answers
+    assert user.page.evaluate("[localStorage.length, document.cookie, location.search]") == [0, "", ""]
+    user.press("Forget the key")
+    expect(user["#key-form"]).to_be_visible()
+    expect(user["#contexts tr"]).to_have_count(0)
+    assert user.page.evaluate("sessionStorage.length") == 0
+
+
+def test_the_callers_contexts_are_listed_as_they_change(visit, keyed_url):
+    def client(key):
+        return httpx.Client(base_url=keyed_url, headers={"Authorization": f"Bearer {key}"}, trust_env=False, timeout=30)
+
+    user = visit(keyed_url)
+    user.give_key(KEYS[0])
+    with client(KEYS[0]) as own, client(KEYS[1]) as other:
+        Caller(other, id="theirs")
+        mine = Caller(own, id="mine")
+        mine.run(op("Fill", [1], "a", shape=[1 << 18]), op("Exp", ["a"], "b", release="a"))
+        assert mine.stats()["forwarded"] == 1
+        row = user["#contexts tr"].filter(has_text="mine")
+        expect(row.locator("td")).to_have_text(["2.0 MiB", "0", "2", "1"])
+        assert "theirs" not in user["#contexts"].text_content()
+        own.delete(mine.path)
+        expect(row).to_have_count(0)
+
+
+def test_the_keyboard_is_enough(user):
+    def tab_to(selector):
+        for _ in range(40):
+            user.page.keyboard.press("Tab")
+            if user[f"{selector}:focus"].count():
+                return
+        pytest.fail(f"Tab never reaches {selector}")
+
+    def retype(text):
+        user.page.keyboard.press("Control+A")
+        user.page.keyboard.type(text)
+        user.wait()
+
+    tab_to("#formula")
+    retype("t^3")
+    tab_to("[aria-label='Value of t']")
+    retype("2")
+    user.page.keyboard.type("0")  # the answer has not taken the focus
+    assert user.wait().results() == [8000, 1200]
+    tab_to("[name=language]")
+    user.page.keyboard.press("ArrowRight")
+    user.page.keyboard.press("Shift+Tab")
+    user.page.keyboard.press("Enter")
+    expect(user["#copy"]).to_have_text("Copied")
+    assert "urlopen" in user.page.evaluate("navigator.clipboard.readText()")
+    tab_to("#along")
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(320, "dark"), (700, "light"), (900, "dark"), (1400, "light")])
+def test_nothing_sticks_out_or_is_cut_off(visit, url, width, scheme):
+    user = visit(url, viewport={"width": width, "height": 800}, color_scheme=scheme).wait("ready")
+    name = "a_long_name_" * 6
+    user.enter(f"1234567 + x / 1000 + 0 * {name}", **{name: "[[0.1234567891234, 2, 3], [4, 5, 6]]"})
+    assert user.page.evaluate("document.documentElement.scrollWidth") <= width
+    frame = user["#plot"].bounding_box()
+    labels = [label.bounding_box() for label in user["#plot :is(.x-tick, .y-tick)"].all()]
+    assert len(labels) > 6
+    assert all(frame["x"] <= box["x"] <= frame["x"] + frame["width"] - box["width"] for box in labels)
+    red = user.page.evaluate("Number(getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0])")
+    assert (red < 128) == (scheme == "dark")
+
+
+def test_the_api_reference_works_offline_and_with_a_key(visit, keyed_url):
+    user = visit(f"{keyed_url}/docs")
+    user.press("Authorize")
+    user[".modal-ux input"].fill(KEYS[0])
+    user[".modal-ux button.authorize"].click()
+    user[".modal-ux .btn-done"].click()
+    route = user[".opblock"].filter(has=user["[data-path='/v1/grad']"])
+    route.locator(".opblock-summary-control").click()
+    route.locator("textarea").fill('{"expr": "x^3", "inputs": {"x": 2}, "wrt": ["x"]}')
+    route.get_by_role("button", name="Execute").click()
+    shown = route.locator(".live-responses-table .highlight-code code").first.text_content()
+    assert json.loads(shown) == {"value": 8, "gradients": {"x": 12}}
