@@ -19,6 +19,7 @@ from tapewire.wire.commands import check_id
 from tapewire.wire.errors import AlreadyExistsError, InvalidArgumentError, TapewireError, suggestion
 
 _HEARTBEAT_S = 45.0
+_EPOCH = "Tapewire-Epoch"
 
 
 class Options(TypedDict, total=False):
@@ -74,7 +75,8 @@ async def _remote_service(
     )
 
     def opener(context: str) -> OpenSocket:
-        return functools.partial(open_websocket, f"{url.rstrip('/')}/v1/contexts/{context}/stream", headers, tls)
+        sent = headers | ({_EPOCH: client.headers[_EPOCH]} if _EPOCH in client.headers else {})
+        return functools.partial(open_websocket, f"{url.rstrip('/')}/v1/contexts/{context}/stream", sent, tls)
 
     # A read may wait as long as its work takes, and must not keep a later frame from being sent.
     timeout, limits = httpx.Timeout(None, connect=10), httpx.Limits(max_connections=None)
@@ -94,6 +96,8 @@ async def _connected(url: str | None, options: Options) -> AsyncIterator[Context
         limits = await http.json("GET", "/v1/limits")
         info = await _create(http, options)
         name = info["id"]
+        if info.get("durable"):  # it may go back to its last sync, where a retry would repeat or skip work
+            client.headers[_EPOCH] = str(info["epoch"])
         path, stays = f"/v1/contexts/{name}", "context" in options or options.get("durable", False)
         channel = Channel(http, f"{path}/stream", None if options.get("transport") == "http" else opener(name))
         session = Session(http, channel, path, limits, shared=stays, replicas=info.get("replicas") or 0)

@@ -56,7 +56,7 @@ class Http:
                 if not self._reached:
                     raise error from broken
             except TapewireError as refusal:
-                if refusal.status not in RETRIED_STATUSES:
+                if refusal.status not in RETRIED_STATUSES or refusal.fields.get("lost"):
                     raise
                 error = refusal
             deadline = deadline or time.monotonic() + self._retry_s

@@ -339,6 +339,9 @@ class Problem(Reply):
     """RFC 9457. A batch's adds the failing command's `index` and the earlier `results`.
 
     `accepted` counts the commands that stand: a failed read or sync does not stop those after it.
+
+    On a cluster, UNAVAILABLE has `may_have_run` if the worker died with the request in hand, and `lost` if the
+    context died with it and will not come back.
     """
 
     status: int
@@ -348,3 +351,5 @@ class Problem(Reply):
     index: int | None = None
     accepted: int | None = None
     results: list[Result] | None = None
+    may_have_run: bool | None = None
+    lost: bool | None = None

@@ -23,7 +23,7 @@ _EPILOG = (
 )
 _SWITCH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 # Deeper nesting than this could overflow the C stack.
-_RANGES = {"port": (0, 65_535), "max_rank": (1, 64), "max_nesting": (1, 1000)}
+_RANGES = {"port": (0, 65_535), "workers": (0, 1024), "max_rank": (1, 64), "max_nesting": (1, 1000)}
 _FORMS = {
     "api_key": (r"[!-+\--~]+", "printable ASCII with no space or comma"),
     "allow_origin": (r"\*|null|[A-Za-z][\w+.-]*://[^/\s*]+/?", "like https://example.org:8443, with no path, or *"),

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # How long a new seat waits for the request that it was made for.
 _UNUSED_S = 10.0
+_IDLE_S = 5.0
 
 
 class ContextActor:
@@ -58,6 +59,17 @@ class ContextActor:
         finally:
             self._requests -= counted
 
+    @property
+    def is_durable(self) -> bool:
+        return self._tenant.is_stored(self.name.context)
+
+    @property
+    def is_idle(self) -> bool:
+        if (resident := self._tenant.contexts.get(self.name.context)) is None or self._requests:
+            return False
+        actor = resident.actor
+        return not actor.context.engine.scheduler.pending and time.monotonic() - actor.last_used > _IDLE_S
+
     def tidy(self) -> None:
         """Notices a context that has expired."""
         self._note(own_requests=0)
@@ -73,7 +85,7 @@ class ContextActor:
         context = self.name.context
         if self._revival is not None or not self._station.holds(self):
             return False
-        holding: Holding = "disk" if self._tenant.is_stored(context) else "memory"
+        holding: Holding = "disk" if self.is_durable else "memory"
         if not self._tenant.has(context) and context != DEFAULT:
             if self._requests <= own_requests and time.monotonic() > self._awaited_until:
                 holding = "left"

@@ -13,8 +13,9 @@ from distributed import SchedulerPlugin, Status
 
 from tapewire.app.cluster.calls import HANDLER, NoAnswerError, ask, handler_for, remote
 from tapewire.app.cluster.errands import survey
+from tapewire.app.cluster.placing import Vitals, load, wait_until_gone
 from tapewire.app.cluster.register import Register
-from tapewire.app.cluster.seats import Name, Seat, Seats
+from tapewire.app.cluster.seats import KEY_PREFIX, Name, Seat, Seats
 from tapewire.wire.errors import UnavailableError
 
 BEAT_S = 0.5
@@ -74,23 +75,38 @@ class Directory(SchedulerPlugin):
         self._surveys: dict[str, asyncio.Task[None]] = {}
         self._listed: set[str] = set()
         self._silence: Counter[str] = Counter()
-        self._room: dict[str, int] = {}
+        self._vitals: dict[str, Vitals] = {}
+        self._leaving: dict[str, asyncio.Task[None]] = {}
         self._evicted: dict[str, set[str]] = {}
         self._reports: dict[str, dict[str, tuple[float, bytes]]] = {}
         self._ticking = asyncio.create_task(self._keep_ticking())
         scheduler.handlers[HANDLER] = handler_for(self)
 
     async def close(self) -> None:
-        for task in (self._ticking, *self._surveys.values()):
+        for task in (self._ticking, *self._surveys.values(), *self._leaving.values()):
             task.cancel()
 
     def remove_worker(self, scheduler: Any, worker: str, **_: Any) -> None:
-        self._silence.pop(worker, None)
-        self._room.pop(worker, None)
+        """Dask also removes workers that still run, so a durable context's seat is kept until its lease is over."""
+        lease_left_s = (_EVICTED_TICKS - self._silence.pop(worker, 0)) * BEAT_S
+        self._vitals.pop(worker, None)
         self._evicted.pop(worker, None)
         self.register.lose(worker)
-        for seats in self._services.values():
-            for seat in [seat for seat in seats.by_key.values() if seat.worker == worker]:
+        held = [(seats, s) for seats in self._services.values() for s in seats.by_key.values() if s.worker == worker]
+        self._lose([(seats, seat) for seats, seat in held if seat.name not in seats.stored])
+
+        async def see_off() -> None:
+            await wait_until_gone(worker, lease_left_s)
+            self._lose(held)
+            if self._leaving.get(worker) is asyncio.current_task():
+                del self._leaving[worker]
+
+        if held:
+            self._leaving[worker] = asyncio.create_task(see_off())
+
+    def _lose(self, held: list[tuple[Seats, Seat]]) -> None:
+        for seats, seat in held:
+            if seat.key in seats.by_key:
                 seats.lose(seat, time.monotonic())
                 self._release(seat)
 
@@ -111,14 +127,16 @@ class Directory(SchedulerPlugin):
         seats = self._seats(service)
         unseated = [name for name in seats.stored if name not in seats.by_name]
         workers, members = self._answering(), len(self._scheduler.workers)
-        limits = [seats.settings["memory_limit"], *(self._room[worker] for worker in workers)]
+        limits = [seats.settings["memory_limit"], *(self._vitals[worker].room for worker in workers)]
         memory_limit = min(filter(None, limits), default=None)
         return Overview(seats.settings, workers, members, memory_limit, service in self._listed, unseated)
 
     @remote
     async def find(self, service: str, name: Name) -> Seat | None:
         seats = self._listed_seats(service)
-        seat = seats.by_name.get(name)
+        if (seat := seats.by_name.get(name)) and seat.worker in self._leaving:
+            await asyncio.wait([self._leaving[seat.worker]], timeout=BEAT_S)
+            seat = seats.by_name.get(name)
         if seat and name in seats.stored and self._silence[seat.worker] > _EVICTED_TICKS and self._answering():
             # Its lease has run out, so it has stopped serving the context even if it still runs.
             self._evicted.setdefault(seat.worker, set()).add(seat.key)
@@ -149,12 +167,12 @@ class Directory(SchedulerPlugin):
         return [(now - when, report) for when, report in reports.values()]
 
     @remote
-    async def beat(self, worker: str, room: int, changes: dict[str, Holding]) -> Orders:
+    async def beat(self, worker: str, vitals: Vitals, changes: dict[str, Holding]) -> Orders:
         evicted = self._evicted.get(worker, set())
         evicted -= {key for key, holding in changes.items() if holding in _FREED}
         void = [*evicted, *(key for key, holding in changes.items() if not self._note(worker, key, holding))]
         if worker in self._scheduler.workers:
-            self._silence[worker], self._room[worker] = 0, room
+            self._silence[worker], self._vitals[worker] = 0, vitals
             self._survey_by(worker)
         else:
             raise UnavailableError("the scheduler does not know this worker.")
@@ -203,12 +221,10 @@ class Directory(SchedulerPlugin):
         return wanted if wanted in workers else min(workers, key=self._load)
 
     def _load(self, worker: str) -> float:
-        """Contexts for each thread, with a busy or full worker's counting for up to three times as much."""
         state = self._scheduler.workers[worker]
-        contexts = 1 + sum(seats.per_worker[worker] for seats in self._services.values())
-        busy = min(state.metrics.get("cpu", 0) / 100 / state.nthreads, 0.9)
-        full = state.metrics.get("memory", 0) / state.memory_limit if state.memory_limit else 0
-        return float(contexts / state.nthreads * (1 + busy + full))
+        contexts = sum(seats.per_worker[worker] for seats in self._services.values())
+        other_tasks = sum(task.prefix.name != KEY_PREFIX for task in state.processing)
+        return load(self._vitals[worker], contexts, other_tasks, state.nthreads)
 
     def _survey_by(self, worker: str) -> None:
         for service in self._services.keys() - self._listed:

@@ -30,6 +30,9 @@ _MODELS = "/v1/models"
 CONTEXTS = "/v1/contexts"
 # Any worker can serve these, since they all share --data-dir.
 _ON_ANY_WORKER = ("/v1/saves",)
+# These have no context whose worker would keep an answer for a retry, so the Idempotency-Key picks one.
+_PURE = ("/v1/grad", "/v1/check", "/v1/graph", _MODELS, "/umbridge")
+_RETRY_KEY = b"idempotency-key"
 # For finding a worker that takes the request. With the link's own watch, no caller waits five seconds on a dead one.
 _REACH_S = 4.0
 _RETRY_S = 0.02
@@ -78,6 +81,8 @@ class Switch:
                 served = await self._to_context(relay, send)
             elif method == "PUT" and path.rpartition("/")[0] == _MODELS:
                 served = await self._publish(relay, send)
+            elif method == "POST" and (key := scope["header_values"].get(_RETRY_KEY)) and path.startswith(_PURE):
+                served = await self.forward(relay, lambda: self._worker_for(key))
             elif path.startswith(_MODELS) or umbridge.is_its_path(path):
                 served = await self._to_least_busy(relay)
             elif path == CONTEXTS and method == "POST":
@@ -152,7 +157,7 @@ class Switch:
         finally:
             exchange.close()
         wanted = None if options.id is None else commands.check_id(options.id, "context id")
-        key = exchange.header(b"idempotency-key")
+        key = exchange.header(_RETRY_KEY)
         retry_key = None if key is None else hashlib.sha256(key.encode()).hexdigest()[:32]
 
         async def claim() -> Seat:
@@ -195,6 +200,11 @@ class Switch:
         if not (workers := (await self._membership.overview()).workers):
             raise _out_of_reach()
         return random.choice(workers)
+
+    async def _worker_for(self, key: bytes) -> str:
+        """Every front end picks the same one, and a worker that comes or goes moves only its own share of keys."""
+        workers = self._membership.workers or [await self._any_worker()]
+        return max(workers, key=lambda worker: hashlib.sha256(key + worker.encode()).digest())
 
     def _exchange(self, relay: Relay, send: Send) -> Exchange:
         return Exchange(self._app.service, self._app.traffic, relay.scope, relay.receive, send)

@@ -10,6 +10,7 @@ from tapewire.app.cluster.fencing import FencedStore
 from tapewire.app.cluster.seats import Name
 from tapewire.app.http.application import create_app
 from tapewire.app.http.logs import REQUEST_ID
+from tapewire.app.http.traffic import Traffic
 from tapewire.app.service import Resident, Service, Tenant
 from tapewire.app.settings import Settings
 from tapewire.wire.errors import TapewireError, UnavailableError
@@ -47,7 +48,9 @@ class _HostedService(Service):
 
 
 class Host:
-    def __init__(self, settings: Settings, has_lease: Callable[[], bool]) -> None:
+    def __init__(self, settings: Settings, on_worker: Traffic, has_lease: Callable[[], bool]) -> None:
+        """`on_worker` counts the requests of all the worker's hosts, so that collections can wait for a lull."""
+        self._on_worker = on_worker
         self.app = create_app(settings)
         self.service = self.app.service = _HostedService(settings, has_lease)
         self._janitor = asyncio.create_task(self.service.keep_tidy(), name="janitor")
@@ -76,7 +79,7 @@ class Host:
         scope["header_values"] = dict(scope["headers"])
         held_id = [scope["request_id"]]
         REQUEST_ID.set(held_id)
-        in_flight, counted = self.app.traffic.requests_by_tenant, scope["type"] == "http"
+        in_flight, counted = self._on_worker.requests_by_tenant, scope["type"] == "http"
         in_flight[scope["tenant"]] += counted
         try:
             await self.app.router(scope, receive, send_with_facts)

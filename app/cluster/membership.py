@@ -71,7 +71,7 @@ class Membership:
         try:
             return await ask(self._client.scheduler, function, *arguments)
         except (NoAnswerError, AttributeError):  # a client that has closed has no scheduler
-            raise UnavailableError("the scheduler does not answer, and nothing ran; try again shortly.") from None
+            raise _no_scheduler() from None
 
     async def ask_worker(
         self, worker: str, function: Callable[Concatenate[Any, ...], Awaitable[T]], *arguments: Any
@@ -121,7 +121,10 @@ class Membership:
         """Front ends that race submit the same key, and so start one actor. The directory holds it from then on."""
         if not seat.taken:
             placing = {"key": seat.key, "workers": [seat.worker], "priority": _PRIORITY}
-            future = self._client.submit(ContextActor, self.service, *seat.name, actor=True, **placing)
+            try:
+                future = self._client.submit(ContextActor, self.service, *seat.name, actor=True, **placing)
+            except distributed.client.ClosedClientError:
+                raise _no_scheduler() from None
             try:
                 with contextlib.suppress(distributed.client.FutureCancelledError):
                     await distributed.wait(future)  # if it failed, the worker will say that it has no such seat
@@ -201,8 +204,13 @@ class Membership:
             try:
                 await self.overview()
             except TapewireError:
+                self.workers = []
                 await self._disconnect()
                 try:
                     await self._connect(overrules=False)
                 except JoinError as error:
                     _log.error("%s", error)
+
+
+def _no_scheduler() -> UnavailableError:
+    return UnavailableError("the scheduler does not answer, and nothing ran; try again shortly.")

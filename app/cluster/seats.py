@@ -13,6 +13,7 @@ import msgspec
 from tapewire.wire.errors import ResourceExhaustedError, UnavailableError
 
 DEFAULT = "default"
+KEY_PREFIX = "tapewire_context"
 # How long a front end has to start the actor of a seat that it was given.
 _CLAIM_S = 30.0
 _MAX_PINS = 100_000
@@ -96,7 +97,7 @@ class Seats:
             self._pins.popitem(last=False)
 
     def _give(self, name: Name, worker: str, now: float) -> None:
-        seat = Seat(name, worker, f"tapewire_context-{secrets.token_hex(16)}", now)
+        seat = Seat(name, worker, f"{KEY_PREFIX}-{secrets.token_hex(16)}", now)
         self.by_name[name] = self.by_key[seat.key] = seat
         self.per_worker[worker] += 1
 

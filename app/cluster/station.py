@@ -16,6 +16,7 @@ from tapewire.app.cluster.calls import HANDLER, NoAnswerError, ask, handler_for,
 from tapewire.app.cluster.directory import BEAT_S, LEASE_S, Directory, Holding
 from tapewire.app.cluster.host import Host
 from tapewire.app.cluster.link import LINK_HANDLER, Link, Pipe
+from tapewire.app.cluster.placing import Vitals
 from tapewire.app.cluster.sharing import room_on_worker, worker_settings
 from tapewire.app.http.metrics import Figures, figures_of
 from tapewire.app.http.reclaiming import keep_reclaiming
@@ -50,6 +51,8 @@ class Station(WorkerPlugin):
         self._changes: dict[str, Holding] = {}
         self._beating = asyncio.Lock()
         self._lease_ends = 0.0
+        self._idle = 0
+        self._traffic = Traffic()
         self._room = room_on_worker(worker.memory_manager.memory_limit)
         self._closing: asyncio.Future[Any] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -57,7 +60,7 @@ class Station(WorkerPlugin):
         worker.handlers[HANDLER] = handler_for(self)
         worker.handlers[LINK_HANDLER] = self._take_link
         self._spawn(self._keep_beating())
-        self._spawn(keep_reclaiming(Traffic()))
+        self._spawn(keep_reclaiming(self._traffic))
 
     async def teardown(self, worker: Any) -> None:
         await self.close()
@@ -84,7 +87,7 @@ class Station(WorkerPlugin):
         if self._closing is not None or service not in self._settings:
             raise UnavailableError("the worker is starting or stopping, and ran nothing of this; try again shortly.")
         if service not in self.hosts:
-            self.hosts[service] = Host(self._apply(service), lambda: time.monotonic() < self._lease_ends)
+            self.hosts[service] = Host(self._apply(service), self._traffic, self.has_lease)
             self.hosts[service].app.catalog = models.catalog_on(self.worker, service, self.hosts[service].service)
             self._spawn(models.keep_tidy(self.hosts[service].app.catalog))
         return self.hosts[service]
@@ -103,6 +106,10 @@ class Station(WorkerPlugin):
         self._actors[actor.key] = actor
         actor.start(host)
 
+    def has_lease(self) -> bool:
+        """Without one, the directory may have given this worker's durable contexts to others."""
+        return time.monotonic() < self._lease_ends
+
     def holds(self, actor: ContextActor) -> bool:
         """A station that closes ends its contexts, which the directory must not take for deletions."""
         return actor.key in self._actors and self._closing is None
@@ -120,7 +127,7 @@ class Station(WorkerPlugin):
 
     async def _beat(self, more: dict[str, Holding]) -> list[str]:
         sent, changes = time.monotonic(), dict(self._changes)
-        orders = await ask(self.worker.scheduler, Directory.beat, self.worker.address, self._room, changes | more)
+        orders = await ask(self.worker.scheduler, Directory.beat, self.worker.address, self._vitals(), changes | more)
         self._changes = {key: holding for key, holding in self._changes.items() if changes.get(key) != holding}
         for key in orders.void:
             if (actor := self._actors.get(key)) is not None:
@@ -133,6 +140,10 @@ class Station(WorkerPlugin):
                 host.adopt(self._apply(service))
         return orders.void
 
+    def _vitals(self) -> Vitals:
+        pools = [host.service.pool for host in self.hosts.values()]
+        return Vitals(self._room, max((pool.promised / pool.limit for pool in pools), default=0.0), self._idle)
+
     def _apply(self, service: str) -> Settings:
         settings = worker_settings(self._settings[service], self.worker.state.nthreads, self._room)
         apply_settings(settings)
@@ -142,6 +153,7 @@ class Station(WorkerPlugin):
         while True:
             for actor in list(self._actors.values()):
                 actor.tidy()
+            self._idle = sum(actor.is_idle for actor in self._actors.values())
             await self.report()
             await asyncio.sleep(BEAT_S if self.workers else BEAT_S / 10)
 
@@ -157,7 +169,8 @@ class Station(WorkerPlugin):
                 return
             scope, key, early = opening["scope"], opening["key"], [opening.pop("first")]
             server = host if key is None else self._actors.get(key)
-            if server is None or self._closing is not None:
+            is_in_doubt = isinstance(server, ContextActor) and server.is_durable and not self.has_lease()
+            if server is None or is_in_doubt or self._closing is not None:
                 await pipe.send({"type": MOVED})
                 return
             if early[0].get("more_body"):

@@ -11,7 +11,7 @@ from tapewire.app.http.access import OPEN_PATHS
 from tapewire.app.http.application import ROUTES
 from tapewire.app.http.exchange import JSON, PROBLEM
 from tapewire.app.http.idempotency import MAX_KEY_LENGTH
-from tapewire.app.http.routing import Route
+from tapewire.app.http.routing import CONTEXT, Route
 from tapewire.app.http.schemas import schemas_of
 from tapewire.wire import commands, replies, umbridge
 
@@ -22,6 +22,12 @@ _IDEMPOTENCY_KEY = {
     "in": "header",
     "description": "A repeat with the same key and body gets the first answer, and is not run again.",
     "schema": {"type": "string", "minLength": 1, "maxLength": MAX_KEY_LENGTH},
+}
+_EPOCH = {
+    "name": "Tapewire-Epoch",
+    "in": "header",
+    "description": "Runs the request only if the context is still in this epoch, and so has not been restored since.",
+    "schema": {"type": "integer", "minimum": 0},
 }
 _REQUEST_ID = {"description": "Names the request in the logs. A caller may send its own.", "schema": {"type": "string"}}
 _RETRY_AFTER = {"description": "With 429 and 503, the seconds to wait.", "schema": {"type": "integer"}}
@@ -46,7 +52,7 @@ def document() -> dict[str, Any]:
         "security": [{"apiKey": []}, {}],
         "components": {
             "schemas": dict(sorted(components.items())),
-            "parameters": {"IdempotencyKey": _IDEMPOTENCY_KEY},
+            "parameters": {"IdempotencyKey": _IDEMPOTENCY_KEY, "Epoch": _EPOCH},
             "headers": {"RequestId": _REQUEST_ID, "RetryAfter": _RETRY_AFTER},
             "securitySchemes": {"apiKey": _BEARER},
         },
@@ -71,6 +77,8 @@ def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]
         ]
     if route.method == "POST":
         parameters.append({"$ref": "#/components/parameters/IdempotencyKey"})
+    if route.path.startswith(CONTEXT):
+        parameters.append({"$ref": "#/components/parameters/Epoch"})
     headers = {"X-Request-Id": {"$ref": "#/components/headers/RequestId"}}
     replies_by_type = {JSON: {"schema": schemas[route.reply]}} if route.reply else {}
     operation: dict[str, Any] = {

@@ -87,6 +87,7 @@ def test_replies_keep_to_the_document(service, route):
         case.path_parameters = {name: IN_PATH[name] for name in case.path_parameters}
         case.query.pop("scope", None)
         case.headers.pop("Idempotency-Key", None)
+        case.headers.pop("Tapewire-Epoch", None)
         case.body = with_real_names(case.body, names)
         call(case)
 

@@ -55,6 +55,8 @@ def test_flags_win_over_variables():
         ("--api-key secret --allow-keyless", {}, "contradict"),
         ("--allow-origin example.org", {}, "https://example.org"),
         ("--data-dir nope://x", {}, "--data-dir is no URL"),
+        ("--workers 2 --scheduler 127.0.0.1:8786", {}, "give one"),
+        ("--scheduler nowhere", {}, "like tcp://127.0.0.1:8786"),
         ("--tls-key key.pem", {}, "needs --tls-cert"),
         ("--tls-cert missing.pem", {}, "No such file"),
     ],
