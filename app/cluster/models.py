@@ -135,8 +135,7 @@ async def keep_tidy(catalog: Catalog) -> None:
     while True:
         await asyncio.sleep(_TIDY_S)
         with contextlib.suppress(TapewireError):
-            for models in catalog.all():
-                await models.tidy()
+            await catalog.tidy()
 
 
 async def offer_served(scheduler: Any, service_id: str, settings: Settings, replace: bool) -> None:

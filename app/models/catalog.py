@@ -6,44 +6,36 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from tapewire.app.models.files import DiskFiles, Files, MemoryFiles, reserved
-from tapewire.app.models.model import Model
+from tapewire.app.models.model import MakeRoom, Model
 from tapewire.app.service import Service
 from tapewire.app.storage.container import MemorySource
 from tapewire.app.storage.reading import read_stored, read_upload
 from tapewire.app.storage.threads import off_loop
 from tapewire.wire.commands import NewContext, check_id
-from tapewire.wire.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, TapewireError
+from tapewire.wire.errors import (
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    TapewireError,
+)
 from tapewire.wire.replies import ModelInfo
-
-
-async def _open(service: Service, name: str, data: memoryview, stored: bool = False) -> Model:
-    try:
-        with reserved(service.pool, "its file", len(data)):
-            if stored:
-                contents = await off_loop(read_stored, MemorySource(data), len(data), service.pool.limit)
-            else:
-                contents = await off_loop(read_upload, data, service.pool.limit, "its file")
-        actor = service.start("", NewContext()).actor
-        try:
-            return Model(contents, len(data), actor.context, lambda: service.retire(actor))
-        except BaseException as error:
-            service.retire(actor)
-            if stored and isinstance(error, InvalidArgumentError):
-                raise DataLossError(f"its file holds no model: {error.detail}") from None
-            raise
-    except TapewireError as error:
-        raise error.within(f"the model {name!r}") from None
 
 
 class Models:
     """One key's own, or those that --model serves to every key."""
 
-    def __init__(self, service: Service, files: Files) -> None:
+    def __init__(self, service: Service, files: Files, make_room: MakeRoom) -> None:
         self.files = files
+        self._make_room = make_room
         self._service = service
         # Each with the stamp of the file that it was read from.
         self._opened: dict[str, tuple[Model, str]] = {}
         self._changing = asyncio.Lock()
+
+    @property
+    def loaded_bytes(self) -> int:
+        return sum(model.size for model, _ in self._opened.values())
 
     @asynccontextmanager
     async def using(self, name: str) -> AsyncIterator[Model]:
@@ -59,12 +51,12 @@ class Models:
     async def export(self, name: str) -> memoryview:
         """A damaged file is not handed out as if it were a backup."""
         data = (await self.files.read(check_id(name, "model name"))).data
-        (await _open(self._service, name, data, stored=True)).drop()
+        (await self._open(name, data, stored=True)).drop()
         return data
 
     async def put(self, name: str, data: memoryview) -> ModelInfo:
         """If anything fails, an earlier model of that name stays."""
-        model = await _open(self._service, name, data)
+        model = await self._open(name, data)
         try:
             async with self._changing:
                 if name not in (names := await self.files.sizes()):
@@ -86,9 +78,11 @@ class Models:
         for name in list(self._opened):
             await self._current(name)
 
-    def close(self) -> None:
-        for name in list(self._opened):
-            self._forget(name)
+    async def close(self) -> None:
+        """Returns once the memory of those that no request is using is free."""
+        opened, self._opened = self._opened, {}
+        if closing := [task for model, _ in opened.values() if (task := model.drop()) is not None]:
+            await asyncio.wait(closing)
 
     async def _current(self, name: str) -> Model | None:
         if (known := self._opened.get(name)) is not None:
@@ -100,10 +94,36 @@ class Models:
         return None
 
     async def _read(self, name: str) -> Model:
+        try:
+            return await self._read_once(name)
+        except ResourceExhaustedError:
+            await self._make_room()
+            return await self._read_once(name)
+
+    async def _read_once(self, name: str) -> Model:
         data, stamp = await self.files.read(name)
-        model = await _open(self._service, name, data, stored=True)
+        model = await self._open(name, data, stored=True)
         self._opened[name] = model, stamp
         return model
+
+    async def _open(self, name: str, data: memoryview, stored: bool = False) -> Model:
+        service = self._service
+        try:
+            with reserved(service.pool, "its file", len(data)):
+                if stored:
+                    contents = await off_loop(read_stored, MemorySource(data), len(data), service.pool.limit)
+                else:
+                    contents = await off_loop(read_upload, data, service.pool.limit, "its file")
+            actor = service.start("", NewContext()).actor
+            try:
+                return Model(contents, len(data), actor.context, lambda: service.retire(actor), self._make_room)
+            except BaseException as error:
+                service.retire(actor)
+                if stored and isinstance(error, InvalidArgumentError):
+                    raise DataLossError(f"its file holds no model: {error.detail}") from None
+                raise
+        except TapewireError as error:
+            raise error.within(f"the model {name!r}") from None
 
     def _forget(self, name: str) -> None:
         if name in self._opened:
@@ -112,7 +132,7 @@ class Models:
 
 class Catalog:
     def __init__(self, service: Service, files_of: Callable[[str], Files], served_files: Files) -> None:
-        self.served = Models(service, served_files)
+        self.served = Models(service, served_files, self._make_room)
         self._service = service
         self._files_of = files_of
         self._by_tenant: dict[str, Models] = {}
@@ -131,7 +151,21 @@ class Catalog:
         served = await self.served.files.sizes() if self._service.settings.model else {}
         return dict(sorted((await self._own(tenant).files.sizes() | served).items()))
 
-    def all(self) -> list[Models]:
+    async def tidy(self) -> None:
+        for models in self._all():
+            await models.tidy()
+
+    async def close(self) -> None:
+        """The files stay, so a model that is asked for again is read again."""
+        for models in self._all():
+            await models.close()
+
+    async def _make_room(self) -> None:
+        """Loaded models have warm plans, which a request that is simply too big must not cost everyone."""
+        if sum(models.loaded_bytes for models in self._all()) > self._service.pool.limit // 8:
+            await self.close()
+
+    def _all(self) -> list[Models]:
         return [self.served, *self._by_tenant.values()]
 
     def _is_served(self, name: str) -> bool:
@@ -139,7 +173,7 @@ class Catalog:
 
     def _own(self, tenant: str) -> Models:
         if tenant not in self._by_tenant:
-            self._by_tenant[tenant] = Models(self._service, self._files_of(tenant))
+            self._by_tenant[tenant] = Models(self._service, self._files_of(tenant), self._make_room)
         return self._by_tenant[tenant]
 
 
@@ -164,5 +198,4 @@ async def open_catalog(service: Service) -> AsyncIterator[Catalog]:
                 raise error.within(f"--model {path}") from None
         yield catalog
     finally:
-        for models in catalog.all():
-            models.close()
+        await catalog.close()

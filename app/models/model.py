@@ -1,7 +1,8 @@
 """One model, read from its file into a context of its own, which no route can reach or change."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from asyncio import Task
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,17 @@ from tapewire.executor.ops.spec import Spec, spec
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.tracing import STREAM, value_of
 from tapewire.wire.dtypes import DTYPES
-from tapewire.wire.errors import FailedPreconditionError, InvalidArgumentError, shown
+from tapewire.wire.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError, shown
 from tapewire.wire.replies import ModelInfo, ModelInput, ModelOutput
+
+# Unloads models, which can be read again, so that they do not keep one that is wanted from running.
+MakeRoom = Callable[[], Awaitable[None]]
 
 
 class Model:
-    def __init__(self, contents: Contents, size: int, context: Context, close: Callable[[], object]) -> None:
+    def __init__(
+        self, contents: Contents, size: int, context: Context, close: Callable[[], Task[None]], make_room: MakeRoom
+    ) -> None:
         """`size` is that of its file. `close` ends the context, and is the caller's to call if this raises."""
         if (count := sum(record.named for record in contents.manifest.functions)) != 1:
             raise InvalidArgumentError(
@@ -38,6 +44,7 @@ class Model:
         context.ledger.require("the model", self._uncounted)
         context.ledger.promise(self._uncounted)
         self._close = close
+        self._make_room = make_room
         self._users = 1
 
     def describe(self, name: str) -> ModelInfo:
@@ -52,12 +59,13 @@ class Model:
     def hold(self) -> None:
         self._users += 1
 
-    def drop(self) -> None:
+    def drop(self) -> Task[None] | None:
         """A model that has been replaced or deleted still finishes the requests that hold it."""
         self._users -= 1
-        if not self._users:
-            self.context.ledger.promise(-self._uncounted)
-            self._close()
+        if self._users:
+            return None
+        self.context.ledger.promise(-self._uncounted)
+        return self._close()
 
     @asynccontextmanager
     async def answer(
@@ -65,8 +73,7 @@ class Model:
     ) -> AsyncIterator[Any]:
         """The reply, whose buffers stay as they are until the block ends. Nothing changes, so no mailbox is needed."""
         engine, replies = self.context.engine, []
-        with np.errstate(all="ignore"):
-            lane, handles, reply = start()
+        lane, handles, reply = await self._started(start)
         values = Values(engine, 0, handles, lambda arrays: replies.append(reply(arrays)), lane)
         try:
             engine.pump()
@@ -77,6 +84,13 @@ class Model:
         finally:
             values.close()
             engine.pump()
+
+    async def _started(self, start: Callable[[], Started]) -> Started:
+        with suppress(ResourceExhaustedError), np.errstate(all="ignore"):
+            return start()
+        await self._make_room()
+        with np.errstate(all="ignore"):
+            return start()
 
 
 async def _computed(values: Values) -> None:

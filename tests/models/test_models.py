@@ -1,6 +1,7 @@
 """Publishing models, using them, and keeping them."""
 
 import asyncio
+import contextlib
 import random
 import subprocess
 import sys
@@ -195,13 +196,19 @@ def test_a_bad_file_stops_the_start(tmp_path):
     assert "cut.safetensors" in ended.stderr
 
 
-async def test_memory_is_counted_and_given_back():
-    app = create_app(Settings(threads=1, memory_limit=8 << 20))
-    transport, source = httpx.ASGITransport(app), {"context": "default", "function": "f"}
+@contextlib.asynccontextmanager
+async def _embedded(**settings):
+    app = create_app(Settings(threads=1, **settings))
     async with (
         app.router.lifespan_context(app),
-        httpx.AsyncClient(transport=transport, base_url="http://localhost") as http,
+        httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http,
     ):
+        yield app, http
+
+
+async def test_memory_is_counted_and_given_back():
+    source = {"context": "default", "function": "f"}
+    async with _embedded(memory_limit=8 << 20) as (app, http):
         commands = [op("Fill", [2.0], "k", shape=[1 << 17]), formula("sum(exp(k * x))", x=[])]
         answer(await http.post("/v1/contexts/default/batch", json={"commands": commands}))
         before = app.service.pool.promised
@@ -216,6 +223,17 @@ async def test_memory_is_counted_and_given_back():
         async with asyncio.timeout(30):
             while app.service.pool.promised != before:
                 await asyncio.sleep(0.01)
+
+
+async def test_stored_models_take_turns_in_a_small_memory(tmp_path):
+    commands = [op("Fill", [2.0], "k", shape=[1 << 17]), formula("sum(k * x)", x=[])]
+    async with _embedded(data_dir=str(tmp_path)) as (_, http):
+        answer(await http.post("/v1/contexts/default/batch", json={"commands": commands}))
+        for name in "abcde":
+            answer(await http.put(f"/v1/models/{name}", json={"context": "default", "function": "f"}))
+    async with _embedded(data_dir=str(tmp_path), memory_limit=3 << 20) as (_, http):
+        for name in "abcdeab":
+            assert answer(await evaluate(http, name, x=1)) == {"outputs": [1 << 18]}
 
 
 def test_a_timeout_ends_the_work(http):
