@@ -109,9 +109,11 @@ class _Reader:
     def _named_columns(self) -> list[int]:
         names, width, columns = self._layout.names or [], self._layout.width, []
         for wanted in self._options.columns or ():
-            if names.count(wanted) > 1:
+            if isinstance(wanted, int):
+                columns.append(wanted)
+            elif names.count(wanted) > 1:
                 raise InvalidArgumentError(f"several columns are called {shown(wanted)}; give its position instead.")
-            if wanted in names:
+            elif wanted in names:
                 columns.append(names.index(wanted))
             elif re.fullmatch("[1-9][0-9]{0,8}", wanted) and int(wanted) <= width:
                 columns.append(int(wanted) - 1)

@@ -25,7 +25,8 @@ class CsvOptions:
     first_line: int | None = None
     last_line: int | None = None
     row_names: bool | None = None
-    columns: Sequence[str] | None = None
+    # Text is a heading, or a position from 1. An int is an index.
+    columns: Sequence[str | int] | None = None
 
 
 class Row:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-_COMMANDS = {"serve": "start the service"}
+_COMMANDS = {"serve": "start the service", "grad": "print a formula's value and gradients"}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -43,7 +43,7 @@ def single_value(
 ) -> Handle:
     call = function.specialised(tuple(x.spec for x in arguments))
     if output is None and call.returns != 1:
-        remedy = "; with /grad, choose one by 'output', from 0" if call.returns else ""
+        remedy = "; with /grad, choose one by 'output', from 0" if call.returns and function.name else ""
         raise InvalidArgumentError(
             f"a gradient needs a function of one output, but this one has {call.returns}{remedy}."
         )
