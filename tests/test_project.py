@@ -42,7 +42,8 @@ def test_a_pages_examples_run(page, tmp_path):
         shell, python = (
             "\n".join(blocks(page, kind)).replace("http://127.0.0.1:8000", service.url) for kind in ("sh", "python")
         )
-        environment = os.environ | {"no_proxy": "127.0.0.1"}
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        environment = os.environ | {"no_proxy": "127.0.0.1", "PATH": path}
         printed = run(["bash", "-e", "-o", "pipefail", "-c", shell], cwd=tmp_path, env=environment)
         run([sys.executable, "-c", RUNNER], input=python, cwd=tmp_path, env=environment)
     # A JSON block shows what the commands before it print, and curl exits with 0 even on a problem.

@@ -17,7 +17,13 @@ from tapewire.executor.ops.spec import Spec, spec
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.tracing import STREAM, value_of
 from tapewire.wire.dtypes import DTYPES
-from tapewire.wire.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError, shown
+from tapewire.wire.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    TapewireError,
+    shown,
+)
 from tapewire.wire.replies import ModelInfo, ModelInput, ModelOutput
 
 # Unloads models, which can be read again, so that they do not keep one that is wanted from running.
@@ -35,9 +41,16 @@ class Model:
                 "load it into a context as a checkpoint, and publish a function from there."
             )
         self.context = context
-        self.function = context.function(load(contents, context).functions[0])
-        self.inputs = _declared_inputs(self.function)
-        self.outputs = _checked_outputs(self.function, self.inputs)
+        try:
+            self.function = context.function(load(contents, context).functions[0])
+            self.inputs = _declared_inputs(self.function)
+            self.outputs = _checked_outputs(self.function, self.inputs)
+        except TapewireError as error:
+            if "'replicas'" not in error.detail:  # the remedy that those errors give is for a context
+                raise
+            raise InvalidArgumentError(
+                "a model has no replicas, so its function may use mirrored variables, but no parallel tensor or op."
+            ) from None
         self.size = size
         # Its source and its small tensors are memory too, though no buffer counts them.
         self._uncounted = max(size - context.ledger.promised, 0)

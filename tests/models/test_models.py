@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gzip
 import random
 import subprocess
 import sys
@@ -142,6 +143,24 @@ def test_a_file_is_imported_and_is_also_a_checkpoint(http, caller):
     problem(http.put("/v1/models/-/file", content=data), "INVALID_ARGUMENT", "model name")
 
 
+def test_a_file_that_was_spoilt_on_its_way_is_refused(http):
+    data = VERSION_1.read_bytes()
+    for spoilt, words in [
+        (b"", "cut short or not safetensors"),
+        (gzip.compress(data), "cut short or not safetensors"),
+        (b"\xef\xbb\xbf" + data, "cut short or not safetensors"),
+        (data.decode("latin-1").encode("utf-16"), "cut short or not safetensors"),
+        (data.replace(b"\0", b""), "cut short or not safetensors"),  # by curl -d
+        (http.get("/v1/models/none/file").content, "cut short or not safetensors"),  # saved by curl without -f
+        (data + b"\r\n", "but 50 follow"),
+        (safetensors.numpy.save(safetensors.numpy.load(data)), "this one has 0"),
+    ]:
+        problem(http.put("/v1/models/spoilt/file", content=spoilt), "INVALID_ARGUMENT", words)
+    newer = data.replace(b'"tapewire.version":"1"', b'"tapewire.version":"2"')
+    problem(http.put("/v1/models/spoilt/file", content=newer), "FAILED_PRECONDITION", "upgrade")
+    problem(http.put("/v1/models/spoilt/file", content=data.replace(b"sin", b"cos")), "DATA_LOSS", "checksum")
+
+
 def test_a_damaged_upload_is_refused_or_harmless(http):
     data, draws = VERSION_1.read_bytes(), random.Random(0)
     answer(http.put("/v1/models/fuzzed/file", content=data))
@@ -262,3 +281,13 @@ async def test_the_python_client_publishes(ctx, http):
     with pytest.raises(tw.InvalidArgumentError, match="writes the variable"):
         await ctx.publish("writer", lambda x: (w.assign_add(x), x)[1], x=1)
     await ctx.sync()
+
+
+async def test_what_replicas_trained_is_published(url, http):
+    async with tw.connect(url, replicas=2) as ctx:
+        w, shards = ctx.variable([1, 2], mirrored=True), ctx.shard(np.arange(4.0))
+        await ctx.publish("mirrored", lambda x: w * x, x=0)
+        assert answer(evaluate(http, "mirrored", x=3)) == {"outputs": [[3, 6]]}
+        for function in (lambda x: tw.sum(shards), lambda x: tw.ops.Replicate(x)):
+            with pytest.raises(tw.InvalidArgumentError, match="a model has no replicas"):
+                await ctx.publish("mirrored", function, x=0)
