@@ -143,6 +143,8 @@ class Context:
 
     def devices(self) -> DeviceList:
         """A context without replicas has one device."""
+        if self.engine.peers is not None:
+            return DeviceList(self.engine.peers.devices())
         return DeviceList([Device(f"{DEVICE}:{k}", k) for k in range(self.replicas or 1)])
 
     def list_tensors(self, scope: str | None, only: str | None) -> TensorList:

@@ -16,6 +16,7 @@ from tapewire.executor.handles import Handle, new_key
 from tapewire.executor.kernels import Budget, aliases_input, finish
 from tapewire.executor.ops.record import INLINE_COST, Site
 from tapewire.executor.ops.spec import Spec, spec, spec_of
+from tapewire.executor.peers import Peers
 from tapewire.executor.runner import Runner
 from tapewire.executor.runs import Node, Run, Updates, aborted_by
 from tapewire.executor.scheduler import Scheduler
@@ -44,6 +45,7 @@ class Engine:
         self.kernels_run = 0
         self.timeline = Timeline()
         self.scheduler = Scheduler(ledger, runner.threads, forwarding)
+        self.peers: Peers | None = None
         self._runner = runner
         self._loop = asyncio.get_running_loop()
         self._readers: dict[Handle, list[asyncio.Future[None]]] = {}
@@ -102,6 +104,8 @@ class Engine:
         while run := self.scheduler.next_run():
             budget = Budget(self._runner.threads, self.ledger.limit - self.ledger.promised)
             if run.cost >= INLINE_COST:
+                if self.peers is not None:  # never for a run on the event loop, which could not hear their answer
+                    budget = budget._replace(peers=self.peers)
                 self._runner.submit(run.work(budget, self.timeline), functools.partial(self._post, run))
                 continue
             with np.errstate(all="ignore"):

@@ -7,12 +7,13 @@ import numpy as np
 
 from tapewire.executor.ops.record import Part, Site, View
 from tapewire.executor.ops.spec import Spec
+from tapewire.executor.peers import Owner, Peers
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import InternalError, ResourceExhaustedError, TapewireError
 
 T = TypeVar("T")
 # Work that never waits. It yields None to let others take a turn (and to be cancelled), or parts to be
-# run side by side; whichever thread finishes the last part carries on with it.
+# run side by side; whichever thread finishes the last part carries on with it. Or it yields a `peers.Bell`.
 Work: TypeAlias = Generator[list[Part] | None, None, T]
 Outs: TypeAlias = Sequence[Array | None]
 
@@ -26,6 +27,9 @@ class Budget(NamedTuple):
     threads: int
     # What a routine may allocate for needs that only show as it runs.
     nbytes: int
+    # Only on a cluster, for a context with replicas.
+    peers: Peers | None = None
+    owner: Owner = lambda array: None
 
 
 class Routine(Protocol):

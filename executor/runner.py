@@ -15,6 +15,7 @@ import threadpoolctl
 
 from tapewire.executor.kernels import Work
 from tapewire.executor.ops.record import Part
+from tapewire.executor.peers import Bell
 
 _log = logging.getLogger("tapewire")
 
@@ -122,6 +123,9 @@ class Runner:
                     self._queue.put(functools.partial(self._help, job, job.parts))
                 if not self._run_parts(job, job.parts):
                     return
+            elif type(parts) is Bell:
+                parts.when_rung(functools.partial(self._queue.put, functools.partial(self._advance, job)))
+                return
             elif not self._queue.empty():
                 self._queue.put(functools.partial(self._advance, job))
                 return

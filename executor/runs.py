@@ -60,6 +60,12 @@ class Node:
     def produced(self) -> list[Handle]:
         return self.outputs if self.next_gate is None else [*self.outputs, self.next_gate]
 
+    def owner_of(self, array: Array) -> Buffer | None:
+        """While it runs: the buffer of the input that `array` is part of, unless the op may write over that."""
+        if any(out is not None and np.may_share_memory(array, out) for out in self.outs):
+            return None
+        return next((x.buffer for x in self.inputs if x.buffer and np.may_share_memory(array, x.array)), None)
+
     def doomed(self) -> TapewireError | None:
         if self.cancelled:
             return CancelledError(f"{self.site.op.name.lstrip('_')} was cancelled before it finished.")
@@ -104,6 +110,8 @@ def _compute(node: Node, budget: Budget) -> Work[list[Array]]:
     arrays = [handle.array for handle in node.inputs]
     if node.routine is None:
         return (yield from compute(node.site, arrays, node.outs, budget.threads))
+    if budget.peers is not None:
+        budget = budget._replace(owner=node.owner_of)
     results = yield from unless(node.routine.run(arrays, node.outs, node.arena, budget), lambda: node.cancelled)
     if results is None:
         raise CancelledError("the loop was cancelled between two iterations.")

@@ -182,12 +182,16 @@ class ContextInfo(Reply, omit_defaults=False):
 
 
 class Device(Reply, omit_defaults=False):
-    """Where a replica's heavy work runs. `worker` is its address on a cluster, and null in one process."""
+    """Where a replica's heavy work runs. `worker` is its address on a cluster, and null in one process.
+
+    The counts are of the pieces of work that ran away from the context's own worker, and the tensors sent for them.
+    """
 
     name: str
     replica: int
     worker: str | None = None
-    resident_bytes: int = 0
+    remote_runs: int = 0
+    bytes_moved: int = 0
 
 
 class DeviceList(Reply):

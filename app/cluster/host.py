@@ -7,12 +7,16 @@ from collections.abc import Callable
 from starlette.types import Message, Receive, Scope, Send
 
 from tapewire.app.cluster.fencing import FencedStore
+from tapewire.app.cluster.replica_guests import Guests
+from tapewire.app.cluster.replica_links import Links
+from tapewire.app.cluster.replica_placement import Placement
 from tapewire.app.cluster.seats import Name
 from tapewire.app.http.application import create_app
 from tapewire.app.http.logs import REQUEST_ID
 from tapewire.app.http.traffic import Traffic
 from tapewire.app.service import Resident, Service, Tenant
 from tapewire.app.settings import Settings
+from tapewire.wire.commands import NewContext
 from tapewire.wire.errors import TapewireError, UnavailableError
 
 _log = logging.getLogger("tapewire")
@@ -34,6 +38,8 @@ class _LeasedTenant(Tenant):
 
 
 class _HostedService(Service):
+    links: Links
+
     def __init__(self, settings: Settings, has_lease: Callable[[], bool]) -> None:
         super().__init__(settings)
         self.has_lease = has_lease
@@ -46,6 +52,12 @@ class _HostedService(Service):
             self.tenants[name] = _LeasedTenant(self, name)
         return self.tenants[name]
 
+    def start(self, name: str, options: NewContext) -> Resident:
+        resident = super().start(name, options)
+        if options.replicas:
+            resident.actor.context.engine.peers = Placement(self.links, options.replicas)
+        return resident
+
 
 class Host:
     def __init__(self, settings: Settings, on_worker: Traffic, has_lease: Callable[[], bool]) -> None:
@@ -54,6 +66,7 @@ class Host:
         self.app = create_app(settings)
         self.service = self.app.service = _HostedService(settings, has_lease)
         self._janitor = asyncio.create_task(self.service.keep_tidy(), name="janitor")
+        self.guests = Guests(self.service)
 
     def adopt(self, settings: Settings) -> None:
         """A context keeps the caps that it started with."""
@@ -91,4 +104,6 @@ class Host:
         """Saves the durable contexts, as SIGTERM does."""
         self.app.traffic.draining = True
         self._janitor.cancel()
+        self.guests.close()
         await self.service.close()
+        self.service.links.close()

@@ -17,6 +17,8 @@ from tapewire.app.cluster.directory import BEAT_S, LEASE_S, Directory, Holding
 from tapewire.app.cluster.host import Host
 from tapewire.app.cluster.link import LINK_HANDLER, Link, Pipe
 from tapewire.app.cluster.placing import Vitals
+from tapewire.app.cluster.replica_links import Links
+from tapewire.app.cluster.replica_messages import REPLICA_HANDLER
 from tapewire.app.cluster.sharing import room_on_worker, worker_settings
 from tapewire.app.http.metrics import Figures, figures_of
 from tapewire.app.http.reclaiming import keep_reclaiming
@@ -59,6 +61,7 @@ class Station(WorkerPlugin):
         tune_interpreter()
         worker.handlers[HANDLER] = handler_for(self)
         worker.handlers[LINK_HANDLER] = self._take_link
+        worker.handlers[REPLICA_HANDLER] = self._take_guests
         self._spawn(self._keep_beating())
         self._spawn(keep_reclaiming(self._traffic))
 
@@ -90,6 +93,7 @@ class Station(WorkerPlugin):
             self.hosts[service] = Host(self._apply(service), self._traffic, self.has_lease)
             self.hosts[service].app.catalog = models.catalog_on(self.worker, service, self.hosts[service].service)
             self._spawn(models.keep_tidy(self.hosts[service].app.catalog))
+            self.hosts[service].service.links = Links(self.worker, service, lambda: self.workers)
         return self.hosts[service]
 
     async def seat(self, actor: ContextActor, service: str) -> None:
@@ -161,6 +165,10 @@ class Station(WorkerPlugin):
         host = await self.host(service)
         await comm.write(b"")
         await Link(comm, lambda pipe: self._spawn(self._serve(host, pipe))).run()
+        return Status.dont_reply
+
+    async def _take_guests(self, comm: Any, service: str) -> Any:
+        await (await self.host(service)).guests.serve(comm)
         return Status.dont_reply
 
     async def _serve(self, host: Host, pipe: Pipe) -> None:

@@ -1,6 +1,7 @@
 """Routines for replicas. They are parts of one op, so they start together and are joined together."""
 
 import functools
+import math
 import time
 from collections.abc import Sequence
 
@@ -12,11 +13,14 @@ from tapewire.executor.kernels import Budget, Outs, Routine, Work, failure
 from tapewire.executor.ops.parallel import shards_of
 from tapewire.executor.ops.record import INLINE_COST, Part, Site
 from tapewire.executor.ops.spec import Spec
+from tapewire.executor.peers import Bell, Errand
 from tapewire.wire.dtypes import Array
 
 # After this long a replica's loop gives up its thread. Between kernels it is later, as peers would idle.
 _TURN_S = 0.005
 _LONG_TURN_S = 0.25
+# A loop of unknown length starts here, and starts again on its replica's own worker if it outlasts this.
+_TRIAL_S = 0.02
 
 
 class Sharded:
@@ -99,24 +103,30 @@ class SideBySide:
         return results
 
     def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
-        count = len(self._shares)
-        own = Budget(max(budget.threads // count, 1), budget.nbytes // count)
         failures: list[tuple[int, Exception]] = []
         replicas, first, offset = [], 0, 0
         for share, routine in self._shares:
             targets = outs[first : (first := first + len(share.graph.outputs))]
             scratch = None if arena is None else arena[offset : (offset := offset + _arena_bytes(routine))]
-            work = routine.run([inputs[i] for i in share.picks], targets, scratch, own)
-            replicas.append(_Replica(share.replica, work, own.threads, failures))
+            replicas.append(_Replica(share, routine, [inputs[i] for i in share.picks], targets, scratch, failures))
+        bell, trial_ends = Bell(), time.perf_counter() + _TRIAL_S
         try:
-            while not failures and (running := [replica for replica in replicas if replica.results is None]):
-                yield [replica.take_turn for replica in running]
-                if parts := [part for replica in running for part in replica.hand_over()]:
-                    yield parts
+            while running := [replica for replica in replicas if replica.results is None]:
+                for replica in running if budget.peers is not None else ():
+                    replica.attend_to_errand(budget, bell, time.perf_counter() > trial_ends)
+                if failures:
+                    break
+                if here := [replica for replica in running if replica.errand is None and replica.results is None]:
+                    own = Budget(max(budget.threads // len(here), 1), budget.nbytes // len(replicas))
+                    yield [functools.partial(replica.take_turn, own) for replica in here]
+                    if parts := [part for replica in here for part in replica.hand_over()]:
+                        yield parts
+                elif any(replica.errand for replica in running):
+                    yield bell
                 yield None
         finally:
             for replica in replicas:
-                replica.work.close()
+                replica.stop()
         if failures:
             raise self._failure(*min(failures, key=lambda failed: failed[0]))
         return [array for replica in replicas for array in replica.results or ()]
@@ -133,19 +143,55 @@ class _Replica:
     """It stops at its next pause once any has failed. Only real failures are listed."""
 
     def __init__(
-        self, number: int, work: Work[list[Array]], threads: int, failures: list[tuple[int, Exception]]
+        self,
+        share: Share,
+        routine: Routine,
+        inputs: Sequence[Array],
+        outs: Outs,
+        arena: Array | None,
+        failures: list[tuple[int, Exception]],
     ) -> None:
-        self.work = work
         self.results: list[Array] | None = None
-        self._number = number
-        self._threads = threads
+        # While its work is with another worker.
+        self.errand: Errand | None = None
+        self._share, self._routine = share, routine
+        self._inputs, self._outs, self._arena = inputs, outs, arena
         self._failures = failures
+        self._offered = False
+        self._work: Work[list[Array]] | None = None
+        self._threads = 1
         self._parts: list[Part] = []
         self._error: Exception | None = None
 
-    def take_turn(self) -> None:
+    def attend_to_errand(self, budget: Budget, bell: Bell, trial_is_over: bool) -> None:
+        """Offers the work to the replica's own worker, once, and takes what comes back."""
+        assert budget.peers is not None
+        if not self._offered and (self._routine.cost < math.inf or trial_is_over):
+            self._offered = True
+            if errand := budget.peers.send(self._share, self._inputs, self._routine.cost, budget.owner, bell):
+                self.stop()
+                self.errand = errand
+        if self.errand is not None and self.errand.done():
+            errand, self.errand = self.errand, None
+            try:
+                if not errand.cancelled() and (found := errand.result()) is not None:
+                    self.results = [_placed(array, out) for array, out in zip(found, self._outs, strict=True)]
+            except Exception as error:
+                self._failures.append((self._share.replica, error))
+
+    def stop(self) -> None:
+        if self._work is not None:
+            self._work.close()
+        if self.errand is not None:
+            self.errand.cancel()
+        self._work, self._parts, self._error = None, [], None
+
+    def take_turn(self, budget: Budget) -> None:
         start = time.perf_counter()
         try:
+            if self._work is None:
+                self._work = self._routine.run(self._inputs, self._outs, self._arena, budget)
+                self._threads = budget.threads
             while not self._failures:
                 if self._parts:
                     self._run(self._parts.pop())
@@ -153,13 +199,13 @@ class _Replica:
                         return
                     continue
                 error, self._error = self._error, None
-                self._parts = list((self.work.throw(error) if error else next(self.work)) or ())
+                self._parts = list((self._work.throw(error) if error else next(self._work)) or ())
                 if self._threads > 1 if self._parts else time.perf_counter() - start > _TURN_S:
                     return
         except StopIteration as done:
             self.results = done.value
         except Exception as error:
-            self._failures.append((self._number, error))
+            self._failures.append((self._share.replica, error))
 
     def hand_over(self) -> list[Part]:
         """The parts of its kernel, if there are threads to share them between."""
@@ -173,3 +219,10 @@ class _Replica:
             part()
         except Exception as error:
             self._error = error
+
+
+def _placed(array: Array, out: Array | None) -> Array:
+    if out is None:
+        return array
+    np.copyto(out, array)
+    return out

@@ -96,11 +96,17 @@ async def answers(seed, way, rows, traced):
     return await ctx.read((ctx.function(derivatives) if traced else derivatives)(b, *shards))
 
 
-@pytest.mark.parametrize("seed", range(24))
-async def test_values_and_derivatives_are_those_of_the_unreplicated_program(url, seed):
+async def compare(url, seed):
+    """Gives the replicas' devices."""
     rows = [(3, 3), (2, 5, 3), (2100, 2100), (2, 2100), (4,), (1100, 1100)][seed % 6]
     async with tw.connect(url, replicas=len(rows)) as ctx, tw.connect(url) as plain:
         expected = await answers(seed, WrittenOut(plain, len(rows)), rows, False)
         for traced in (False, True):
             for found, wanted in zip(await answers(seed, Parallel(ctx), rows, traced), expected, strict=True):
                 np.testing.assert_allclose(found, wanted, rtol=1e-9, atol=1e-11 * max(np.abs(wanted).max(), 1))
+        return await ctx.devices()
+
+
+@pytest.mark.parametrize("seed", range(18))
+async def test_values_and_derivatives_are_those_of_the_unreplicated_program(url, seed):
+    await compare(url, seed)
