@@ -6,7 +6,9 @@ RUN python3 -m venv /opt/tapewire
 WORKDIR /source
 # The dependencies have a layer of their own, which a change to the code leaves alone.
 COPY pyproject.toml constraints.txt ./
-RUN python3 -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
+# The extra `cluster` is among them, so that one image serves as a front end, a scheduler or a worker.
+RUN python3 -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+print(*project['dependencies'], *project['optional-dependencies']['cluster'], sep='\n')" \
         > requirements.txt \
     && /opt/tapewire/bin/pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 COPY . .

@@ -3,7 +3,7 @@ BIN := .venv/bin
 FOLDERS := app client executor gradients wire
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint generate examples browser bench soak
+.PHONY: serve test lint generate examples browser bench scaling soak
 
 serve: .venv/.serve
 	$(BIN)/tapewire serve $(FLAGS)
@@ -32,6 +32,10 @@ browser: .venv/.browser
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(FLAGS)
+
+# What a cluster costs, and what a second worker gains.
+scaling: .venv/.dev
+	$(BIN)/python -m benchmarks.scaling $(FLAGS)
 
 soak: .venv/.dev
 	$(BIN)/python scripts/soak.py $(FLAGS)
