@@ -33,6 +33,7 @@ _REFUSED_S = 1.0
 # Workers import the service when they get the plugin.
 _INSTALL_S = 30.0
 _WATCH_S = 1.0
+_TLS_VARIABLES = "DASK_DISTRIBUTED__COMM__TLS__CA_FILE, ...__CLIENT__CERT and ...__CLIENT__KEY"
 _MAX_KNOWN_SEATS = 100_000
 # An actor starts ahead of the tasks of others who use the cluster.
 _PRIORITY = 1000
@@ -163,6 +164,8 @@ class Membership:
         self._seats = {name: seat for name, seat in self._seats.items() if seat.worker != worker}
 
     async def _connect(self, overrules: bool) -> dict[str, Any]:
+        if self._address.startswith("tls://") and not distributed.Security().tls_ca_file:
+            raise JoinError(f"tls:// needs Dask's certificates; name them in {_TLS_VARIABLES}")
         try:
             self._client = distributed.Client(self._address, asynchronous=True, timeout=_CONNECT_S, name="tapewire")
             await asyncio.wait_for(self._client, 2 * _CONNECT_S)

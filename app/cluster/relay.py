@@ -6,7 +6,8 @@ import contextlib
 from starlette.types import Message, Receive, Scope, Send
 
 from tapewire.app.cluster.link import Link, Pipe
-from tapewire.app.cluster.station import MOVED, TAKEN
+from tapewire.app.cluster.station import MOVED, WANTED
+from tapewire.app.http.claims import FREE_BYTES
 from tapewire.app.http.exchange import too_large
 from tapewire.app.http.logs import REQUEST_ID
 from tapewire.app.http.stream_routes import CLOSE_RESTARTING, turn_away
@@ -50,9 +51,11 @@ class Relay:
         """The first message goes with the head, so that a small request is one write."""
         if self._first is None:
             declared = self.scope["header_values"].get(b"content-length", b"")
-            if declared.isdigit() and int(declared) > self._max_body_bytes:
+            size = int(declared) if declared.isdigit() else 0
+            if size > self._max_body_bytes:
                 raise too_large(self._max_body_bytes)
-            self._first = self._counted(await self._receive())
+            if size <= FREE_BYTES:  # the worker may refuse a longer body unseen
+                self._first = self._counted(await self._receive())
 
     async def attempt(self, link: Link, key: str | None) -> bool:
         """False if the worker ran nothing, since the seat with this key is no longer there."""
@@ -68,25 +71,23 @@ class Relay:
             pipe.close()
 
     async def _request(self, pipe: Pipe) -> bool:
-        # The rest of a long body stays unread until a worker wants it, so that another can still be tried.
-        if (self._first or {}).get("more_body"):
-            if (verdict := await pipe.receive()) is None:
-                raise worker_lost()
-            if verdict["type"] != TAKEN:
-                return False
-        upload = asyncio.create_task(self._upload(pipe))
+        # A long body stays unread until the worker wants it, so that another worker can still be tried.
+        is_whole = self._first is not None and not self._first.get("more_body")
+        upload = asyncio.create_task(self._upload(pipe)) if is_whole else None
         try:
             while (message := await pipe.receive()) is not None:
                 if message["type"] == MOVED:
                     return False
+                if message["type"] == WANTED:
+                    upload = asyncio.create_task(self._upload(pipe))
+                    continue
                 await self._reply(message)
                 if message["type"] == "http.response.body" and not message.get("more_body"):
                     return True
-            if not upload.done():
-                raise worker_lost()
-            raise upload.result()
+            raise upload.result() if upload is not None and upload.done() else worker_lost()
         finally:
-            upload.cancel()
+            if upload is not None:
+                upload.cancel()
 
     async def _upload(self, pipe: Pipe) -> TapewireError:
         """Ends only if the request is given up, and gives the reason."""

@@ -30,7 +30,7 @@ from tapewire.wire.replies import ContextSummary
 
 _log = logging.getLogger("tapewire")
 # What a worker says on a pipe before its reply: that it ran nothing, or that it wants the rest of the body.
-MOVED, TAKEN = "tapewire.moved", "tapewire.taken"
+MOVED, WANTED = "tapewire.moved", "tapewire.wanted"
 
 
 def current_station() -> "Station":
@@ -175,19 +175,22 @@ class Station(WorkerPlugin):
         try:
             if (opening := await pipe.receive()) is None:
                 return
-            scope, key, early = opening["scope"], opening["key"], [opening.pop("first")]
+            scope, key = opening["scope"], opening["key"]
+            must_ask = opening["first"] is None or opening["first"].get("more_body")
             server = host if key is None else self._actors.get(key)
             is_in_doubt = isinstance(server, ContextActor) and server.is_durable and not self.has_lease()
             if server is None or is_in_doubt or self._closing is not None:
                 await pipe.send({"type": MOVED})
                 return
-            if early[0].get("more_body"):
-                await pipe.send({"type": TAKEN})
 
             async def receive() -> Message:
-                if early:
-                    first: Message = early.pop()
+                nonlocal must_ask
+                first: Message | None = opening.pop("first", None)
+                if first is not None:
                     return first
+                if must_ask:
+                    must_ask = False
+                    await pipe.send({"type": WANTED})
                 return await pipe.receive() or {"type": f"{scope['type']}.disconnect"}
 
             async def send(message: Message) -> None:

@@ -30,7 +30,6 @@ _START_WAIT_S = 5.0
 _LOCAL_START_WAIT_S = 30.0
 _POLL_S = 0.05
 _COMPARE_S = 1.0
-_OWN_GAUGES = ("requests_in_flight", "connections")
 
 
 class Views:
@@ -114,7 +113,7 @@ class Views:
             await self._membership.find(name)
 
     async def _metrics(self, exchange: Exchange) -> None:
-        """The traffic is this port's, and the contexts and memory are the workers'."""
+        """The traffic is this port's, and the memory limit is the workers'. Other gauges add both."""
         ports, workers = [metrics.figures_of(self._app.service, self._app.traffic)], {}
         with contextlib.suppress(TapewireError):  # a service in trouble must still show its figures
             workers = await self._ask_all((await self._membership.overview()).workers, Station.figures)
@@ -122,7 +121,8 @@ class Views:
                 ports = await self._compare()
         total = metrics.sum_of(ports)
         held = metrics.sum_of(list(workers.values())).gauges
-        total.gauges = {name: n if name in _OWN_GAUGES else held.get(name, 0) for name, n in total.gauges.items()}
+        total.gauges["memory_limit_bytes"] = 0
+        total.gauges = {name: count + held.get(name, 0) for name, count in total.gauges.items()}
         total.gauges["workers"] = len(workers)
         await exchange.send(metrics.exposition(total), metrics.MEDIA_TYPE)
 

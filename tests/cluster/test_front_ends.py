@@ -9,7 +9,7 @@ import httpx
 import numpy as np
 import pytest
 from cluster_support import Cluster, holdings
-from service.service_support import ENDLESS, FORMULA, eventually, metric
+from service.service_support import ENDLESS, FORMULA, connect, eventually, head, metric, reply_on
 from support import Caller, answer, do, op, problem
 
 import tapewire.client as tw
@@ -98,6 +98,13 @@ def test_limits_are_those_of_the_whole_service(one, two):
     assert answer(two.get("/v1/limits"))["memory_limit"] == 1_500_000_000
     fill = c.post("/ops", op="Fill", inputs=[1], attrs={"shape": [200_000_000]})
     problem(fill, "RESOURCE_EXHAUSTED", "1500000000")
+
+
+def test_a_body_that_cannot_fit_is_refused_before_any_of_it_comes(one):
+    c = Caller(one, memory_limit_bytes=4 << 20)
+    with connect(one.url) as connection:
+        connection.sendall(head("PUT", f"{c.path}/tensors/x", 5 << 20, authorization=f"Bearer {KEY}"))
+        problem(reply_on(connection), "RESOURCE_EXHAUSTED", "memory_limit_bytes")
 
 
 def test_a_creation_that_is_refused_leaves_its_id_free(one, two):

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import ssl
 import subprocess
@@ -126,7 +127,9 @@ def test_beyond_loopback_a_key_is_made_up_and_printed():
 import {cli.__name__} as cli, {server.__name__} as server
 server.Server.run = lambda self: print(self.config.app.settings.api_key)
 cli.main(["serve", "--host", "0.0.0.0"])"""
-    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
+    # With TAPEWIRE_WORKERS, other processes would listen.
+    unset = {name: value for name, value in os.environ.items() if not name.startswith("TAPEWIRE_")}
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=unset).stdout
     key = printed.partition("Authorization: Bearer ")[2].split()[0]
     assert len(key) >= 32
     assert printed.splitlines()[-1] == repr((key,))
