@@ -37,6 +37,8 @@ _RESTART_S = 1.0
 _LOOPBACK = "127.0.0.1"
 _DASK_CONFIG: dict[str, Any] = {
     "distributed.admin.event-loop": "uvloop",
+    # Dask wakes every process 50 times a second, only to notice a blocked event loop.
+    "distributed.admin.tick.interval": "500ms",
     "distributed.worker.profile.enabled": False,
     "distributed.scheduler.worker-ttl": "60s",
     # Nothing uses Dask's web routes here, and they would need no key.
