@@ -9,6 +9,7 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Concatenate, TypeVar
 
+import dask
 import distributed
 from distributed.comm.core import connect
 
@@ -164,7 +165,7 @@ class Membership:
         self._seats = {name: seat for name, seat in self._seats.items() if seat.worker != worker}
 
     async def _connect(self, overrules: bool) -> dict[str, Any]:
-        if self._address.startswith("tls://") and not distributed.Security().tls_ca_file:
+        if self._address.startswith("tls://") and not dask.config.get("distributed.comm.tls.ca-file"):
             raise JoinError(f"tls:// needs Dask's certificates; name them in {_TLS_VARIABLES}")
         try:
             self._client = distributed.Client(self._address, asynchronous=True, timeout=_CONNECT_S, name="tapewire")
