@@ -42,7 +42,7 @@ services:
     <<: *dask
     command: [scheduler, --host, scheduler, --no-dashboard, --dashboard-address, "127.0.0.1:0"]
     environment:
-      # A frozen worker is restarted after this long.
+      # A frozen worker is restarted after one to two times this.
       DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL: 60s
 
   worker:

@@ -105,7 +105,7 @@ class Link:
         comm.allow_offload = False
         self._accept = accept
         self._last_number = self._silence = 0
-        self._outbox: list[tuple[int, int, Any]] = []
+        self._outbox: deque[tuple[int, int, Any]] = deque()
         self._posted = asyncio.Event()
 
     def open(self) -> Pipe:
@@ -149,13 +149,21 @@ class Link:
                     pipe.deliver(kind, data)
 
     async def _write(self) -> None:
-        """All that was posted in one turn of the loop goes in one write."""
+        """Small messages that were posted in one turn of the loop go in one write."""
         while True:
             await self._posted.wait()
             self._posted.clear()
-            items, self._outbox = self._outbox, []
-            await self._comm.write(_encode(items))
-            del items
+            await self._comm.write(_encode(self._next_write()))
+
+    def _next_write(self) -> list[tuple[int, int, Any]]:
+        """About one piece at most: longer buffers miss the cache, and are mapped afresh for each copy."""
+        items, size = [], 0
+        while self._outbox and size < _PIECE_BYTES // 2:
+            items.append(self._outbox.popleft())
+            size += len(data) if isinstance(data := items[-1][2], memoryview) else 0
+        if self._outbox:
+            self._posted.set()
+        return items
 
     async def _tick(self) -> None:
         while self._silence < _SILENT_TICKS:
