@@ -36,6 +36,7 @@ bench: .venv/.bench
 # What a cluster costs, and what a second worker gains.
 scaling: .venv/.dev
 	$(BIN)/python -m benchmarks.scaling $(FLAGS)
+	$(BIN)/python -m benchmarks.data_parallel $(FLAGS)
 
 soak: .venv/.dev
 	$(BIN)/python scripts/soak.py $(FLAGS)
