@@ -1,6 +1,7 @@
 """Replicas as a caller of the HTTP API meets them."""
 
 import asyncio
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -11,6 +12,9 @@ from support import Caller, answer, do, op, problem, serving
 from tapewire.app import replay
 from tapewire.app.service import running
 from tapewire.app.settings import Settings
+
+# A checkpoint of `pair`. It is never rewritten: it stands for what users have stored.
+VERSION_1 = Path(__file__).parent / "data" / "version-1.safetensors"
 
 
 @pytest.fixture
@@ -126,8 +130,9 @@ def test_each_replica_draws_its_own_numbers_when_asked(pair):
     assert np.unique(drawn).size == 16
 
 
-def test_a_checkpoint_keeps_shards_and_needs_as_many_replicas(http, pair):
-    file, other = pair.get("/checkpoint").content, Caller(http, replicas=2)
+@pytest.mark.parametrize("kept", [False, True], ids=["fresh", "version 1"])
+def test_a_checkpoint_keeps_shards_and_needs_as_many_replicas(http, pair, kept):
+    file, other = VERSION_1.read_bytes() if kept else pair.get("/checkpoint").content, Caller(http, replicas=2)
     answer(http.put(f"{other.path}/checkpoint", content=file))
     other.run(op("Call", ["x", "m"], "y", function="times"))
     assert shards(other, "uneven") == [[1], [2, 3]] and shards(other, "y") == [[1, 2], [10, 20]]
