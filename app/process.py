@@ -6,6 +6,7 @@ import sys
 
 from tapewire.app.settings import Settings
 from tapewire.executor.compiler.policy import set_mode
+from tapewire.wire.leases import reuse_chunk_memory
 from tapewire.wire.limits import LIMITS
 
 
@@ -26,3 +27,4 @@ def tune_interpreter() -> None:
     # So it looks only at young objects by itself, which is quick, and `reclaiming` picks moments for the rest.
     gc.freeze()
     gc.set_threshold(15_000, 0, 1 << 30)
+    reuse_chunk_memory()

@@ -1,6 +1,7 @@
 """A service inside this process, on the caller's event loop, for a connection with no URL."""
 
 import asyncio
+import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -34,6 +35,7 @@ async def embedded_service() -> AsyncIterator[tuple[httpx.AsyncClient, Callable[
 
 class _DirectSocket:
     kind = "embedded"
+    tls: ssl.SSLContext | None = None
 
     def __init__(self, app: Application, context: str, deliver: Callable[[bytes], None]) -> None:
         self._app = app

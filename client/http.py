@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import secrets
+import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
@@ -12,11 +13,13 @@ import httpx
 import msgspec
 import numpy as np
 
+from tapewire.client.download import read_into
 from tapewire.client.spare import SPARE
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire import npy
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import InternalError, TapewireError, UnavailableError, from_problem
+from tapewire.wire.leases import LEASED_BYTES, reuse_chunk_memory
 
 T = TypeVar("T")
 
@@ -38,6 +41,7 @@ def error_of(reply: httpx.Response) -> TapewireError:
 
 class Http:
     def __init__(self, client: httpx.AsyncClient, retry_s: float) -> None:
+        reuse_chunk_memory()
         self.client = client
         self._retry_s = retry_s
         # A service that has never answered is more likely a wrong address than a passing fault.
@@ -81,18 +85,23 @@ class Http:
         content = None if body is None else msgspec.json.encode(body)
         return (await self.request(method, path, content=content, **options)).json()
 
-    async def download(self, path: str, spec: Spec, params: dict[str, Any]) -> Array:
-        """A tensor, written straight into its array as it arrives."""
+    async def download(self, path: str, spec: Spec, params: dict[str, Any], direct_tls: ssl.SSLContext | None) -> Array:
+        """A tensor, written into its array as it arrives. Give `direct_tls` if the service needs no proxy."""
         array = SPARE.empty(spec.shape, spec.dtype.newbyteorder("<"))
-        target, header = array.reshape(-1).view(np.uint8).data, len(npy.npy_header(array))
+        target, header = array.reshape(-1).view(np.uint8).data, npy.npy_header(array)
+        headers = {"Accept": npy.MEDIA_TYPE, "Accept-Encoding": "identity"}
+        # A read that may time out goes by httpx alone, so as not to wait twice.
+        if direct_tls is not None and array.nbytes >= LEASED_BYTES and not params:
+            request = self.client.build_request("GET", path, headers=headers)
+            if await read_into(request, direct_tls, header, target):
+                return array.astype(spec.dtype, copy=False)
 
         async def attempt() -> Array:
-            headers = {"Accept": npy.MEDIA_TYPE, "Accept-Encoding": "identity"}
             async with self.client.stream("GET", path, headers=headers, params=params) as reply:
                 if not reply.is_success:
                     await reply.aread()
                     raise error_of(reply)
-                position = -header
+                position = -len(header)
                 async for chunk in reply.aiter_raw():
                     data = memoryview(chunk)[max(-position, 0) :]
                     position += len(chunk)

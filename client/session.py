@@ -340,10 +340,10 @@ class Session:
 
         async def with_bulky(small: list[Array]) -> Any:
             params = {} if timeout_s is None else {"timeout_s": timeout_s}
-            found = iter(small)
+            found, direct_tls = iter(small), self.channel.socket.tls if self.channel.socket else None
             return deliver(
                 [
-                    await self.http.download(f"{self.path}/tensors/{x.id}", x._spec, params)
+                    await self.http.download(f"{self.path}/tensors/{x.id}", x._spec, params, direct_tls)
                     if _is_bulky(x)
                     else next(found)
                     for x in kept

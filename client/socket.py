@@ -18,6 +18,8 @@ _CONNECT_S = 5.0
 
 class Socket(Protocol):
     kind: str
+    # What another connection to the same place would use, if it is https. None if this is no network connection.
+    tls: ssl.SSLContext | None
 
     def send(self, frame: bytes) -> None: ...
 
@@ -26,6 +28,7 @@ class Socket(Protocol):
 
 class WebSocket(asyncio.Protocol):
     kind = "websocket"
+    tls: ssl.SSLContext | None = None
     _transport: asyncio.Transport
 
     def __init__(self, protocol: ClientProtocol, deliver: Callable[[bytes], None], lost: Callable[[], None]) -> None:
@@ -102,6 +105,7 @@ async def open_websocket(
             )
             if await socket.opened:
                 opened, socket = socket, None
+                opened.tls = tls
                 return opened
     except (OSError, WebSocketException):
         pass

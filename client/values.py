@@ -1,6 +1,7 @@
 """Python's values, as arrays and as JSON."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from tapewire.client.spare import SPARE
 from tapewire.wire.dtypes import DTYPES, INT64, Array, checked_shape, dtype_named
 from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.leases import LEASED_BYTES
 from tapewire.wire.literals import convert, read_value
 
 
@@ -29,9 +31,21 @@ def as_array(value: Any, dtype: Any, copy: bool = True) -> Array:
     result = convert(array, wanted or DTYPES.get(array.dtype.name, fallback))
     if not (copy and result is array):
         return np.asarray(result, order="C")
-    snapshot = SPARE.empty(array.shape, array.dtype)
-    snapshot[...] = array
-    return snapshot
+    return _snapshot(array)
+
+
+def _snapshot(array: Array) -> Array:
+    """One core copies at about half the speed that memory allows, so a large array gets two."""
+    copy = SPARE.empty(array.shape, array.dtype)
+    if array.nbytes < LEASED_BYTES or not array.flags.c_contiguous:
+        copy[...] = array
+        return copy
+    source, target, half = array.reshape(-1), copy.reshape(-1), array.size // 2
+    with ThreadPoolExecutor(1) as helper:
+        first = helper.submit(np.copyto, target[:half], source[:half])
+        target[half:] = source[half:]
+        first.result()
+    return copy
 
 
 def plain(value: Any) -> Any:

@@ -3,6 +3,7 @@
 Fresh memory costs a page fault for every page, which is more than moving the same bytes over loopback.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,12 @@ class _Lease:
 def lend(block: Array, nbytes: int, give_back: Callable[[Array], None]) -> Array:
     """The start of a block of bytes. `give_back` may be called on any thread, in the middle of anything."""
     return np.asarray(_Lease(block, nbytes, give_back))
+
+
+@functools.cache
+def reuse_chunk_memory() -> None:
+    """glibc maps fresh pages for each chunk of a transfer, until it has once seen a larger block freed."""
+    np.empty(LEASED_BYTES // 2, np.uint8)
 
 
 def is_lent(array: Array) -> bool:

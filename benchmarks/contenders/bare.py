@@ -10,10 +10,13 @@ import numpy as np
 from scipy.optimize import rosen_der
 
 from benchmarks import inputs
+from tapewire.wire.leases import reuse_chunk_memory
 
 POINT = inputs.vector(10, "float64")
 REQUEST = {"expr": "sum(100*(x[1:] - x[:-1]^2)^2 + (1 - x[:-1])^2)", "inputs": {"x": POINT.tolist()}, "wrt": ["x"]}
 CHUNK = 1 << 20
+# As in Tapewire. Without it, page faults would make the bare transfers up to three times slower.
+reuse_chunk_memory()
 
 
 def poster(url, path):
@@ -48,15 +51,13 @@ def upload(url):
 
 
 def download(url):
-    client = httpx.AsyncClient(base_url=url, trust_env=False)
+    """Straight from the socket into the array, which is several times faster than httpx reads."""
+    connection = http.client.HTTPConnection(urlsplit(url).netloc)
+    array = np.empty(inputs.BULK_BYTES // 4, np.float32)
 
-    async def step():
-        array, filled = np.empty(inputs.BULK_BYTES // 4, np.float32), 0
-        data = array.view(np.uint8).data
-        async with client.stream("GET", "/bulk") as reply:
-            async for chunk in reply.aiter_raw():
-                data[filled : filled + len(chunk)] = chunk
-                filled += len(chunk)
+    def step():
+        connection.request("GET", "/bulk")
+        assert connection.getresponse().readinto(array.view(np.uint8).data) == array.nbytes
         return array[-1000:].copy()
 
     return step
@@ -67,6 +68,7 @@ def serve(port):
     from fastapi import FastAPI
 
     stored = inputs.vector(inputs.BULK_BYTES // 4, "float32").view(np.uint8).data
+    received = np.empty(inputs.BULK_BYTES, np.uint8).data
     api = FastAPI()
 
     @api.post("/empty")
@@ -78,7 +80,7 @@ def serve(port):
             return await api(scope, receive, send)
         reply = stored
         if scope["method"] == "PUT":
-            data, filled = np.empty(inputs.BULK_BYTES, np.uint8).data, 0
+            data, filled = received, 0
             while filled < len(data):
                 chunk = (await receive())["body"]
                 data[filled : filled + len(chunk)] = chunk

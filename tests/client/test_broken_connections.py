@@ -13,6 +13,7 @@ from support import do, free_port, op
 
 import tapewire.client as tw
 from tapewire.wire import frames
+from tapewire.wire.leases import LEASED_BYTES
 
 
 class Relay:
@@ -73,6 +74,18 @@ async def test_updates_survive_cut_connections_once_each_and_in_order(relay, tra
         await asyncio.gather(*map(count, counters))
         relay.risk = 0
     assert relay.cuts > 5
+
+
+async def test_a_long_download_that_is_cut_starts_again(relay):
+    array = np.arange(LEASED_BYTES // 4, dtype=np.int32)
+    async with tw.connect(relay.url) as ctx:
+        x = ctx.tensor(array)
+        await ctx.sync()
+        relay.risk, shift = 0.004, 0
+        while relay.cuts < 3:
+            shift += 1
+            assert np.array_equal(await (x + shift), array + shift)
+        relay.risk = 0
 
 
 async def test_http_is_used_where_websockets_do_not_get_through(relay):

@@ -1,8 +1,14 @@
 """Large blocks are used again, but never while anything can still read them."""
 
+import asyncio
+import ssl
+
+import httpx
 import numpy as np
+import pytest
 
 import tapewire.client as tw
+from tapewire.client.download import read_into
 from tapewire.client.spare import Spare
 from tapewire.executor.buffers import Pool
 from tapewire.wire.leases import LEASED_BYTES
@@ -57,3 +63,45 @@ async def test_repeated_transfers_keep_their_own_values(url):
         assert [tail.tolist() for tail in tails] == [[turn + 1] * 2 for turn in range(6)]
         for turn, view in kept.items():
             assert ((await view) == turn).all()
+
+
+@pytest.mark.parametrize("transport", ["auto", "http"])
+async def test_a_long_read_reports_its_failure(url, transport):
+    async with tw.connect(url, transport=transport) as ctx:
+        x = ctx.tensor(np.full(SHAPE, -1, FLOAT32))
+        with pytest.raises(tw.InvalidArgumentError, match="negative"):
+            await tw.ops.CheckNumerics(tw.log(x), message="negative")
+        assert (await x == -1).all()
+
+
+@pytest.mark.parametrize(
+    ("head", "body", "is_whole"),
+    [
+        ("200 OK\r\nContent-Length: {}", b"head", True),
+        ("200 OK\r\nContent-Length: {}", b"HEAD", False),
+        ("200 OK\r\nContent-Length: 1{}", b"head", False),
+        ("200 OK\r\nContent-Length: {}\r\nContent-Encoding: gzip", b"head", False),
+        ("500 No\r\nContent-Length: {}", b"head", False),
+    ],
+)
+async def test_a_direct_read_takes_only_the_body_that_it_expects(head, body, is_whole):
+    data = np.random.default_rng(0).bytes(100_000)
+    reply = f"HTTP/1.1 {head.format(4 + len(data))}\r\n\r\n".encode() + body + data
+
+    async def dribble(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        for start in range(0, 99, 3):
+            writer.write(reply[start : start + 3])
+            await asyncio.sleep(0.001)
+            if writer.is_closing():
+                return
+        writer.write(reply[99:])
+        writer.close()
+
+    async with await asyncio.start_server(dribble, "127.0.0.1", 0) as server:
+        request = httpx.Request("GET", f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/")
+        target = bytearray(len(data))
+        assert (
+            await read_into(request, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), b"head", memoryview(target)) is is_whole
+        )
+    assert (target == data) is is_whole

@@ -6,18 +6,21 @@ import subprocess
 import sys
 
 import httpx
+import numpy as np
 import pytest
 import websockets
 from service_support import FORMULA, client, embedded, frame, socket_url
 from support import answer, do, problem, serving
 from websockets.sync.client import connect
 
+import tapewire.client as tw
 from tapewire.app import cli
 from tapewire.app.http import probe, server
 from tapewire.app.http.access import OPEN_PATHS, tenant_of
 from tapewire.app.http.application import ROUTES, create_app
 from tapewire.app.settings import Settings
 from tapewire.wire import frames
+from tapewire.wire.leases import LEASED_BYTES
 
 KEYS = ("first-0123456789", "other-0123456789")
 FIRST, OTHER = ({"authorization": f"Bearer {key}"} for key in KEYS)
@@ -150,6 +153,9 @@ def test_tls(tmp_path):
             with connect(socket_url(url), ssl=trust, proxy=None) as stream:
                 stream.send(frame(0, do("tensor", id="x", value=7), do("read", id="x")))
                 assert frames.unpack_answer(stream.recv()).results == [7]
+            with tw.connect_blocking(url, tls=trust) as ctx:
+                long = np.arange(LEASED_BYTES // 8)
+                assert np.array_equal((ctx.tensor(long) + 1).numpy(), long + 1)
             with client(url.replace("https", "http")) as plain, pytest.raises(httpx.TransportError):
                 plain.get("/healthz")
             assert [probe.is_ready(httpx.URL(url).port, uses_tls) for uses_tls in (True, False)] == [True, False]
