@@ -12,10 +12,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
+from tapewire.client.direct import send_from
 from tapewire.client.http import RETRIED_STATUSES, Http, in_chunks
 from tapewire.client.socket import Socket
 from tapewire.wire import frames
 from tapewire.wire.errors import DeadlineExceededError, FailedPreconditionError, TapewireError, from_problem
+from tapewire.wire.leases import LEASED_BYTES
 
 OpenSocket: TypeAlias = Callable[[Callable[[bytes], None], Callable[[], None]], Awaitable[Socket | None]]
 
@@ -88,6 +90,13 @@ class Channel:
     async def _post(self, frame: Frame) -> None:
         pieces = frames.pieces(frame.parts)
         headers = {"Content-Type": frames.MEDIA_TYPE, "Content-Length": str(sum(map(len, pieces)))}
+
+        if frame.nbytes >= LEASED_BYTES and self.socket is not None and self.socket.tls is not None:
+            request = self._http.client.build_request("POST", self._path, headers=headers)
+            reply = await send_from(request, pieces) if request.url.scheme == "http" else None
+            if reply is not None and not _must_come_again(answer := frames.unpack_answer(reply)):
+                self._settle(answer)
+                return
 
         async def attempt() -> frames.Answer:
             content = in_chunks(pieces) if frame.nbytes > SOCKET_BYTES else b"".join(pieces)

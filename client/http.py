@@ -13,7 +13,7 @@ import httpx
 import msgspec
 import numpy as np
 
-from tapewire.client.download import read_into
+from tapewire.client.direct import read_into
 from tapewire.client.spare import SPARE
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire import npy

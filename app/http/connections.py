@@ -162,6 +162,15 @@ class HttpConnection(_Watched, HttpToolsProtocol):
         if self.scope["method"] not in ("HEAD", "OPTIONS"):  # these have no body to wait for
             self.cycle.transport = _Corked(self.transport, self.cycle)  # type: ignore[assignment]
 
+    def on_body(self, body: bytes) -> None:
+        """uvicorn copies each piece into a bytearray and out again. A long one that comes alone needs neither."""
+        cycle: Any = self.cycle
+        if len(body) > _JOINED_BYTES and not cycle.body and not cycle.response_complete:
+            cycle.body, body = body, b""
+        elif type(cycle.body) is bytes:
+            cycle.body = bytearray(cycle.body)
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
         self._phase = None
         if not self.parser.should_upgrade():

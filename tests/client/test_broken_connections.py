@@ -76,15 +76,16 @@ async def test_updates_survive_cut_connections_once_each_and_in_order(relay, tra
     assert relay.cuts > 5
 
 
-async def test_a_long_download_that_is_cut_starts_again(relay):
+async def test_long_transfers_that_are_cut_start_again_and_apply_once(relay):
     array = np.arange(LEASED_BYTES // 4, dtype=np.int32)
     async with tw.connect(relay.url) as ctx:
-        x = ctx.tensor(array)
+        total = ctx.variable(array)
         await ctx.sync()
-        relay.risk, shift = 0.004, 0
-        while relay.cuts < 3:
-            shift += 1
-            assert np.array_equal(await (x + shift), array + shift)
+        relay.risk, count = 0.004, 1
+        while relay.cuts < 6:
+            total.assign_add(array)
+            count += 1
+            assert np.array_equal(await total, array * count)
         relay.risk = 0
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tapewire.client as tw
-from tapewire.client.download import read_into
+from tapewire.client.direct import read_into
 from tapewire.client.spare import Spare
 from tapewire.executor.buffers import Pool
 from tapewire.wire.leases import LEASED_BYTES
