@@ -11,10 +11,11 @@ from tapewire.executor.engine import Engine, Lane, freed_bytes
 from tapewire.executor.handles import Handle, Variable, new_key
 from tapewire.executor.ops.random import KEY, RandomStream
 from tapewire.executor.ops.record import DEVICE, Site
+from tapewire.executor.recent import Recent
 from tapewire.executor.runner import Runner
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.library import Library
-from tapewire.gradients.functions.tracing import STREAM, Capture, Recent
+from tapewire.gradients.functions.tracing import STREAM, Capture
 from tapewire.gradients.names import Names, Refused
 from tapewire.gradients.workspace import Workspace
 from tapewire.wire.commands import NewContext, check_id

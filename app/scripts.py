@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tapewire.executor.recent import Recent
 from tapewire.gradients.functions.body import reads, releases, writes
-from tapewire.gradients.functions.tracing import Recent
 from tapewire.wire import commands
 
 _REMEMBERED = 32

@@ -6,7 +6,7 @@ from typing import Any
 
 from tapewire.app.actor import Actor, within
 from tapewire.app.execution import Execution, Request
-from tapewire.gradients.functions.tracing import Recent
+from tapewire.executor.recent import Recent
 from tapewire.wire import frames
 from tapewire.wire.commands import Batch, Malformed
 from tapewire.wire.errors import (

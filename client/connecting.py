@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict, Unpack
 import httpx
 from anyio.from_thread import start_blocking_portal
 
+from tapewire.client.ambient import ambient
 from tapewire.client.channel import Channel, OpenSocket
 from tapewire.client.context import Context
 from tapewire.client.http import Http
@@ -49,7 +50,7 @@ _CLIENT_OPTIONS = ("context", "api_key", "transport", "tls", "retry_s")
 async def connect(url: str | None = None, **options: Unpack[Options]) -> AsyncIterator[Context]:
     """A new context on the service at `url`, or with no URL on a service embedded in this process."""
     async with _connected(url, options) as context:
-        with context._session.ambient():
+        with ambient(context._session):
             yield context
 
 
@@ -58,7 +59,7 @@ def connect_blocking(url: str | None = None, **options: Unpack[Options]) -> Iter
     """Like `connect`, for code without `await`. It has its own event loop, so it also works inside another."""
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(_connected(url, options)) as context:
         context._session.block_through(portal)
-        with context._session.ambient():
+        with ambient(context._session):
             yield context
 
 

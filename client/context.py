@@ -17,6 +17,7 @@ from tapewire.client.tensor import Tensor, Variable
 from tapewire.client.tracing import Defined
 from tapewire.client.trees import leaves_of, rebuild
 from tapewire.client.values import as_array
+from tapewire.client.waiting import cancel
 from tapewire.executor.ops.parallel import require_replicas
 from tapewire.wire import commands
 from tapewire.wire.errors import InvalidArgumentError, NotFoundError
@@ -140,7 +141,7 @@ class Context:
 
     def cancel(self, all: bool = False) -> Any:
         """Ends this task's queued and looping work, or with `all` everyone's, and waits until the service has heard."""
-        return self._session.cancel(all)
+        return cancel(self._session, all)
 
     def save(self, name: str) -> Any:
         """Waits until the service has the context on disk under `name`, from which `restore=` starts another."""

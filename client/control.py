@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from tapewire.client.ambient import session_of
 from tapewire.client.function import Arguments
 from tapewire.client.replicas import replicate
-from tapewire.client.session import Session, session_of
+from tapewire.client.session import Session
 from tapewire.client.tensor import Tensor
 from tapewire.client.tracing import Body, Defined, Traced, issue_call, lifted_by
 from tapewire.client.trees import leaves_of, rebuild

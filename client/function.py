@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapewire.client.session import Session, session_of
+from tapewire.client.ambient import session_of
+from tapewire.client.session import Session
 from tapewire.client.tape import Tape
 from tapewire.client.tensor import Tensor, Variable, kind_of
 from tapewire.client.tracing import Body, Defined, Traced, issue_call, lifted_by

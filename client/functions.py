@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tapewire.client.session import session_of
+from tapewire.client.ambient import session_of
 from tapewire.client.tensor import Tensor
 from tapewire.client.values import as_array
 from tapewire.executor.ops.functions import FUNCTIONS

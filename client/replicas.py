@@ -1,15 +1,23 @@
 """Parallel tensors, for a context that has replicas."""
 
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from tapewire.client.session import Session, session_of
-from tapewire.client.tensor import Tensor
+from tapewire.client.ambient import session_of
+from tapewire.client.tensor import Mirrored, MirroredVariable, Number, Tensor, signature_of
 from tapewire.client.values import as_array
-from tapewire.executor.ops.parallel import require_replicas
+from tapewire.executor.ops.binding import Binding, bind
+from tapewire.executor.ops.parallel import COLLECTIVES, collective_attrs, not_mirrored, not_replicated, require_replicas
+from tapewire.executor.ops.random import KEY
+from tapewire.executor.ops.record import OPS, Site
+from tapewire.executor.ops.spec import parallel
 from tapewire.wire.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from tapewire.client.session import Session
 
 
 def replicate(x: Any) -> Tensor:
@@ -27,7 +35,7 @@ def shards(x: Tensor) -> tuple[Tensor, ...]:
     return session_of([x]).issue("ParallelUnpack", [x], None)  # type: ignore[no-any-return]
 
 
-def shard(session: Session, value: Any, dtype: Any) -> Tensor:
+def shard(session: "Session", value: Any, dtype: Any) -> Tensor:
     require_replicas("shard", session.replicas)
     if not isinstance(value, Tensor):
         value = as_array(value, dtype, copy=False)
@@ -40,3 +48,27 @@ def shard(session: Session, value: Any, dtype: Any) -> Tensor:
     rows, extra = divmod(len(value), session.replicas)
     edges = np.cumsum([0, *(rows + (k < extra) for k in range(session.replicas))]).tolist()
     return session.issue("ParallelPack", [value[a:b] for a, b in pairwise(edges)], None)  # type: ignore[no-any-return]
+
+
+def site_among_replicas(
+    session: "Session", name: str, given: Sequence[Any], operands: list[Any], attrs: dict[str, Any]
+) -> tuple[Site, type[Tensor]]:
+    """The site, and the class of its results. It adds to `operands` and `attrs` what the service needs said."""
+    op, keys = OPS[name], []
+    if op.draws:
+        if attrs.setdefault("parallel", session.state.get().sheet.parallel and "seed" not in attrs) is True:
+            require_replicas(f"{name}: 'parallel'", session.replicas)
+        keys = [parallel([KEY] * session.replicas) if attrs["parallel"] is True else KEY]
+    checked = collective_attrs(name, len(operands), attrs, session.replicas) if name in COLLECTIVES else attrs
+    binding: Binding = bind(name, keys + signature_of(operands), checked)
+    site = binding.site
+    if op.updates and binding.casts and not (site.op.mapped or operands[0].mirrored):
+        raise not_mirrored(name)
+    for i in site.attrs["implicit"] if site.op.mapped else ():
+        if isinstance(given[i], Mirrored | Number) or not isinstance(given[i], Tensor):
+            operands[i] = session.issue("Replicate", [operands[i]], None)
+        elif type(operands[i]) is not MirroredVariable:
+            raise not_replicated(f"{name}: input {i}")
+    common = [isinstance(x, Mirrored | MirroredVariable | Number) for x in given if isinstance(x, Tensor)]
+    mirrored = common and all(common) and name not in COLLECTIVES
+    return site, Mirrored if mirrored else Tensor

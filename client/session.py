@@ -3,8 +3,7 @@
 import asyncio
 import contextvars
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from types import CoroutineType
 from typing import Any, TypeVar
 
@@ -12,34 +11,28 @@ import numpy as np
 from anyio.from_thread import BlockingPortal
 from msgspec import Raw, Struct, json
 
-from tapewire.client.channel import SOCKET_BYTES, Channel, Frame
+from tapewire.client.channel import Channel, Frame
 from tapewire.client.http import Http
 from tapewire.client.outbox import Outbox
+from tapewire.client.replicas import site_among_replicas
 from tapewire.client.sheet import Sheet, State
-from tapewire.client.tensor import Mirrored, MirroredVariable, Number, Tensor, Variable
+from tapewire.client.tensor import Mirrored, MirroredVariable, Number, Tensor, Variable, signature_of
 from tapewire.client.values import as_array, json_literal, plain
-from tapewire.executor.ops.binding import BINDINGS, Binding, bind
+from tapewire.client.waiting import read
+from tapewire.executor.ops.binding import BINDINGS, bind
 from tapewire.executor.ops.notation import with_floats_kept
-from tapewire.executor.ops.parallel import COLLECTIVES, collective_attrs, not_mirrored, not_replicated, require_replicas
+from tapewire.executor.ops.parallel import COLLECTIVES
 from tapewire.executor.ops.random import KEY
 from tapewire.executor.ops.record import OPS, Site
 from tapewire.executor.ops.spec import Spec, parallel, spec, spec_of
 from tapewire.wire import commands
 from tapewire.wire.dtypes import DTYPES, FLOAT64, NAMES, Array
-from tapewire.wire.errors import (
-    AlreadyExistsError,
-    DeadlineExceededError,
-    FailedPreconditionError,
-    InvalidArgumentError,
-)
+from tapewire.wire.errors import AlreadyExistsError, InvalidArgumentError
 from tapewire.wire.replies import ListedTensor
 
 T = TypeVar("T")
 
-_PATIENCE_S = 0.05
 _encode = json.Encoder().encode
-_open: list["Session"] = []
-_innermost: contextvars.ContextVar["Session | None"] = contextvars.ContextVar("tapewire session", default=None)
 
 
 class _PlainOp(Struct, tag_field="do", tag="op", omit_defaults=True, gc=False):
@@ -75,18 +68,6 @@ class Session:
         self.caller = caller
         self.outbox = Outbox(None if self._shared else caller(), self._limits)
         self.state = contextvars.ContextVar("tapewire state", default=State(self.outbox))  # noqa: B039
-
-    @contextmanager
-    def ambient(self) -> Iterator[None]:
-        """Makes this the connection of ops that have no tensor among their inputs."""
-        _open.append(self)
-        outer = _innermost.get()
-        _innermost.set(self)
-        try:
-            yield
-        finally:
-            _open.remove(self)
-            _innermost.set(outer)
 
     def sheet(self) -> Sheet:
         """Where this caller's next command goes, set up for it. Hold the lock while writing there."""
@@ -146,36 +127,13 @@ class Session:
             if not isinstance(x, Variable):
                 raise InvalidArgumentError(f"{name}: input {position} must be a variable; make it with ctx.variable.")
         if self.replicas or name in COLLECTIVES or attrs.get("parallel") is True:
-            site, kind = self._among_replicas(name, given, operands, attrs)
+            site, kind = site_among_replicas(self, name, given, operands, attrs)
         else:
-            site, kind = bind(name, [KEY] * op.draws + _signature(operands), attrs).site, Tensor
+            site, kind = bind(name, [KEY] * op.draws + signature_of(operands), attrs).site, Tensor
         untyped = bool(numbers) and len(numbers) == sum(isinstance(x, Tensor) for x in operands) and name != "Cast"
         kind = Number if untyped and name not in COLLECTIVES else kind
         results = self.write_op(name, operands, attrs, site.outputs[op.updates :], site, kind)
         return None if op.updates else tuple(results) if op.multiple else results[0]
-
-    def _among_replicas(
-        self, name: str, given: Sequence[Any], operands: list[Any], attrs: dict[str, Any]
-    ) -> tuple[Site, type[Tensor]]:
-        """The site, and the class of its results. It adds to `operands` and `attrs` what the service needs said."""
-        op, keys = OPS[name], []
-        if op.draws:
-            if attrs.setdefault("parallel", self.state.get().sheet.parallel and "seed" not in attrs) is True:
-                require_replicas(f"{name}: 'parallel'", self.replicas)
-            keys = [parallel([KEY] * self.replicas) if attrs["parallel"] is True else KEY]
-        checked = collective_attrs(name, len(operands), attrs, self.replicas) if name in COLLECTIVES else attrs
-        binding: Binding = bind(name, keys + _signature(operands), checked)
-        site = binding.site
-        if op.updates and binding.casts and not (site.op.mapped or operands[0].mirrored):
-            raise not_mirrored(name)
-        for i in site.attrs["implicit"] if site.op.mapped else ():
-            if isinstance(given[i], Mirrored | Number) or not isinstance(given[i], Tensor):
-                operands[i] = self.issue("Replicate", [operands[i]], None)
-            elif type(operands[i]) is not MirroredVariable:
-                raise not_replicated(f"{name}: input {i}")
-        common = [isinstance(x, Mirrored | MirroredVariable | Number) for x in given if isinstance(x, Tensor)]
-        mirrored = common and all(common) and name not in COLLECTIVES
-        return site, Mirrored if mirrored else Tensor
 
     def write_op(
         self,
@@ -314,82 +272,12 @@ class Session:
         return self.portal.call(start)
 
     def read(self, tensors: Sequence[Tensor], timeout_s: float | None, then: Callable[[list[Array]], Any]) -> Any:
-        outbox = self.outbox
-        if self.state.get().sheet is not outbox or [
-            x for x in tensors if x._session is self and x._sheet is not outbox
-        ]:
-            raise FailedPreconditionError(
-                "a tensor has no value while a function is being traced; return it from the function, and use "
-                "tw.cond or tw.while_loop in place of Python's `if` and `while`."
-            )
-
-        if self.replicas and any(x._spec.shards for x in tensors):
-            raise InvalidArgumentError("a parallel tensor has a value on each replica; read tw.shards(tensor).")
-
-        def deliver(arrays: list[Array]) -> Any:
-            for tensor, array in zip(tensors, arrays, strict=True):
-                tensor._remember(array)
-            return then(arrays)
-
-        reads = [commands.Read(id=x.id) for x in tensors if x._sheet is outbox and x._spec.nbytes <= SOCKET_BYTES]
-        if len(reads) == len(tensors):
-            return self.ask(reads, timeout_s, deliver)
-        # A large value is fetched by a request of its own, by when a variable may have moved on.
-        kept = [self.operand(x) for x in tensors]
-        kept = [self.variable_from(x, None, False) if isinstance(x, Variable) and _is_bulky(x) else x for x in kept]
-
-        async def with_bulky(small: list[Array]) -> Any:
-            params = {} if timeout_s is None else {"timeout_s": timeout_s}
-            found, direct_tls = iter(small), self.channel.socket.tls if self.channel.socket else None
-            return deliver(
-                [
-                    await self.http.download(f"{self.path}/tensors/{x.id}", x._spec, params, direct_tls)
-                    if _is_bulky(x)
-                    else next(found)
-                    for x in kept
-                ]
-            )
-
-        return self.ask(reads, timeout_s, with_bulky)
-
-    def cancel(self, everything: bool) -> Any:
-        """In order; and if that is held up, perhaps by the work to be cancelled, also past the frames before it."""
-        command = commands.Cancel(all=everything)
-        urgent = commands.Batch(commands=[commands.Lane(name=self.outbox.lane_of(self.caller())), command])
-        frame = self.cut([command])
-        sent = None if self.portal else self.channel.send(frame)
-
-        async def finish() -> None:
-            answered = sent or self.channel.send(frame)
-            while not (await asyncio.wait([answered], timeout=_PATIENCE_S))[0]:
-                with suppress(DeadlineExceededError):
-                    await self.http.json("POST", f"{self.path}/batch", urgent, params={"timeout_s": _PATIENCE_S})
-            await answered
-
-        return self.wait(finish)
-
-
-def session_of(values: Sequence[Any]) -> Session:
-    for value in values:
-        if isinstance(value, Tensor):
-            return value._session
-    session = _innermost.get()
-    if session not in _open and len(_open) != 1:
-        raise FailedPreconditionError("no input is a tensor, and this is not inside the block of one tw.connect().")
-    return session if session in _open else _open[0]
+        return read(self, tensors, timeout_s, then)
 
 
 async def _finish(results: Awaitable[list[Any]], then: Callable[[list[Any]], Any]) -> Any:
     outcome = then(await results)
     return await outcome if type(outcome) is CoroutineType else outcome
-
-
-def _signature(operands: Sequence[Any]) -> list[Any]:
-    return [x._spec if isinstance(x, Tensor) else x for x in operands]
-
-
-def _is_bulky(tensor: Tensor) -> bool:
-    return tensor._spec.nbytes > SOCKET_BYTES
 
 
 def _narrowed(operands: list[Any]) -> list[Any]:

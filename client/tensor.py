@@ -173,3 +173,7 @@ class MirroredVariable(Variable):
 
 
 _VARIABLES = (Variable, MirroredVariable)
+
+
+def signature_of(operands: Sequence[Any]) -> list[Any]:
+    return [x._spec if isinstance(x, Tensor) else x for x in operands]

@@ -14,8 +14,9 @@ from tapewire.app.cluster.seats import Name
 from tapewire.app.http.application import create_app
 from tapewire.app.http.logs import REQUEST_ID
 from tapewire.app.http.traffic import Traffic
-from tapewire.app.service import Resident, Service, Tenant
+from tapewire.app.service import Service
 from tapewire.app.settings import Settings
+from tapewire.app.tenants import Resident, Tenant
 from tapewire.wire.commands import NewContext
 from tapewire.wire.errors import TapewireError, UnavailableError
 

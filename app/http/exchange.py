@@ -12,7 +12,8 @@ from starlette.types import Receive, Scope, Send
 from tapewire.app.http.claims import FREE_BYTES, Claim
 from tapewire.app.http.long_bodies import LongBody, in_turns
 from tapewire.app.http.traffic import Traffic
-from tapewire.app.service import Service, Tenant
+from tapewire.app.service import Service
+from tapewire.app.tenants import Tenant
 from tapewire.wire import umbridge
 from tapewire.wire.dtypes import Array
 from tapewire.wire.encoding import JsonWriter

@@ -5,9 +5,8 @@ further inputs of its graph, and the new values of those it writes are further o
 and a call writes all its variables or none.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tapewire.executor.dispatcher import Dispatcher
 from tapewire.executor.graph import Graph, Tracer
@@ -16,12 +15,11 @@ from tapewire.executor.handles import CONSTANT_KEY, Handle, Variable, new_key
 from tapewire.executor.ops.random import KEY, NEXT_DRAW
 from tapewire.executor.ops.record import Site
 from tapewire.executor.ops.spec import Spec, spec_of
+from tapewire.executor.recent import Recent
 from tapewire.executor.runs import Updates
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import FailedPreconditionError, NotFoundError, shown
 
-K = TypeVar("K")
-V = TypeVar("V")
 Capture: TypeAlias = Handle | Variable
 Signature: TypeAlias = tuple[Spec, ...]
 
@@ -29,24 +27,6 @@ Signature: TypeAlias = tuple[Spec, ...]
 STREAM = Variable("(random stream)", Handle(KEY, new_key()), trainable=False)
 
 _PLANS_PER_FUNCTION = 32
-
-
-class Recent(Generic[K, V]):
-    """A cache that keeps the entries used most recently."""
-
-    def __init__(self, size: int, evicted: Callable[[V], object] = id) -> None:
-        self._size = size
-        self._evicted = evicted
-        self.entries: OrderedDict[K, V] = OrderedDict()
-
-    def get(self, key: K, make: Callable[[], V]) -> V:
-        if key in self.entries:
-            self.entries.move_to_end(key)
-        else:
-            self.entries[key] = make()
-            if len(self.entries) > self._size:
-                self._evicted(self.entries.popitem(last=False)[1])
-        return self.entries[key]
 
 
 class Surroundings(Protocol):
