@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 FOLDERS := app client executor gradients wire
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# pip compiles no editable package. Where Python may not either, every start of the service would.
+COMPILE := $(BIN)/python -m compileall -q $(FOLDERS)
 
 .PHONY: serve test lint generate examples browser bench scaling soak
 
@@ -9,6 +11,7 @@ serve: .venv/.serve
 	$(BIN)/tapewire serve $(FLAGS)
 
 test: .venv/.dev
+	$(COMPILE)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # mypy and import-linter cannot follow the package mapping in pyproject.toml, so they read it through links.
@@ -50,8 +53,10 @@ $(BIN)/pip:
 
 .venv/.serve: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable '.[examples]'
+	$(COMPILE)
 	touch $@
 
 .venv/.dev .venv/.browser .venv/.bench: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable '.[$*]'
+	$(COMPILE)
 	touch $@

@@ -10,6 +10,9 @@ from tapewire.executor.ops.binding import bind
 from tapewire.executor.ops.record import OPS
 from tapewire.executor.ops.spec import spec_of
 
+# Large tensors take another way through the executor, which these few cover.
+SPLIT_OR_VIEWED = {"AddV2", "GatherV2", "MatMul", "Reshape", "Sum", "Transpose"}
+
 
 @pytest.fixture(scope="module")
 def pair(strict_http):
@@ -50,7 +53,7 @@ def outputs_and_gradients(driver, name, sample, shards, together):
 def test_replicas_get_what_each_would_alone(pair, name):
     row = TABLE[name]
     dtype = bool if row.gives(np.dtype(float)) is None else float
-    for sample in [*row.samples[:2], *row.large[:1]]:
+    for sample in [*row.samples[:2], *row.large[: name in SPLIT_OR_VIEWED]]:
         arrays = sample.arrays(row, dtype)
         if not arrays:
             continue
