@@ -64,7 +64,10 @@ class DataFile:
             self._data = memoryview(sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
             layout = find_layout(blocks_of(self._data, encoding_of(self._data)), self._options)
             if flags.names is None and not layout.names:
-                raise InvalidArgumentError(f"it has no header; name its {layout.width} column(s), as in --names x,y.")
+                raise InvalidArgumentError(
+                    f"no header was found; name its {layout.width} column(s), as in --names x,y. "
+                    "If it has one with numbers in it, give --header-line too, or they are read as data."
+                )
             if flags.names is not None and len(flags.names) != layout.width:
                 raise InvalidArgumentError(f"it has {layout.width} column(s), but --names has {len(flags.names)}.")
         self._headings: Sequence[str] = flags.names or layout.names or ()

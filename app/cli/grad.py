@@ -18,6 +18,7 @@ from tapewire.app.cli.asking import ask
 from tapewire.executor.ops.formula import Formula
 from tapewire.wire.dtypes import NAMES, Array
 from tapewire.wire.errors import InvalidArgumentError, TapewireError, shown, suggestion
+from tapewire.wire.literals import is_boolean
 
 _EPILOG = """example:
   tapewire grad 'sum((a*x + b - y)^2)' --data points.csv --at a=1 --at b=0
@@ -53,7 +54,9 @@ def _parser() -> argparse.ArgumentParser:
     add("formula", metavar="FORMULA", help="in quotes, with Python's syntax and NumPy's meaning")
     add("--at", action="append", default=[], metavar="NAME=VALUE", help="a number, or a list like [1,2] (repeatable)")
     add("--data", action="append", default=[], metavar="FILE", help="a CSV whose columns the formula names; - is stdin")
-    add("--wrt", action="append", metavar="NAMES", help="what to differentiate for, like a,b (default: every --at)")
+    add(
+        "--wrt", action="append", metavar="NAMES", help="what to differentiate for, like a,b (default: each float --at)"
+    )
     add("--hessian", action="store_true", help="add the second derivatives")
     add("--url", default=os.environ.get("TAPEWIRE_URL"), help="a service to ask (TAPEWIRE_URL; default: this process)")
     # The service reads the same variable, as a list of its keys.
@@ -77,7 +80,8 @@ def _request(arguments: argparse.Namespace) -> bytes:
     expr = arguments.formula.removeprefix(" ")
     formula, inputs = Formula(expr), _point(arguments.at)
     formula.called(())
-    wrt = list(inputs) if arguments.wrt is None else data_file.split_names(",".join(arguments.wrt))
+    floats = [name for name, value in inputs.items() if _is_float(value)]
+    wrt = floats if arguments.wrt is None else data_file.split_names(",".join(arguments.wrt))
     missing, columns = [name for name, _ in formula.free_names(inputs)], []
     if len(arguments.data) > 1:
         raise InvalidArgumentError("--data takes one file; put all the columns in it.")
@@ -125,6 +129,14 @@ def _value(text: str) -> Any:
         return _finite(text) if re.search("[0-9]", text) else {"value": str(float(text))}
     except ValueError:
         return None
+
+
+def _is_float(value: Any) -> bool:
+    if isinstance(value, msgspec.Raw):
+        value = json.loads(bytes(value))
+    if isinstance(value, dict) and value.get("dtype") is not None:
+        return "float" in str(value["dtype"])
+    return not is_boolean(value.get("value") if isinstance(value, dict) else value)
 
 
 def _finite(text: str) -> float:

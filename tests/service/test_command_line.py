@@ -81,6 +81,12 @@ def test_a_leading_minus_lists_and_infinities(grad):
     assert grad("-x", "--at", "x=-inf")[1] == {"value": "Infinity", "gradients": {"x": -1}}
 
 
+def test_masks_and_indices_are_not_differentiated_for_unless_asked(grad):
+    words = ["sum(where(m, x, 0)) * x[k]", "--at=x=[2,3]", "--at=m=[true,false]", '--at=k={"value":1,"dtype":"int32"}']
+    assert grad(*words) == (0, {"value": 6, "gradients": {"x": [3, 2]}}, "")
+    assert "only floats" in grad(*words, "--wrt", "k")[2]
+
+
 @pytest.mark.parametrize(
     ("words", "data", "said"),
     [
@@ -99,6 +105,7 @@ def test_a_leading_minus_lists_and_infinities(grad):
         (["x", "--data", "none.csv"], None, "none.csv: No such file"),
         (["x", "--data", "other.csv"], PLAIN, "one file"),
         (["x"], "1 2\n", "--names x,y"),
+        (["y"], "2020,2021\n1,2\n", "--header-line"),
         (["x", "--names", "x"], PLAIN, "--names has 1"),
         (["x"], "x,x\n1,2\n", "2 columns are called 'x'"),
         (["y"], "x,y\n1,2\n3,\n", "d.csv: line 3, column 2"),
