@@ -156,7 +156,9 @@ class Directory(SchedulerPlugin):
     @remote
     async def roll(self, service: str, tenant: str) -> Roll:
         seats = self._listed_seats(service)
-        seated = {name.context: seat.worker for name, seat in seats.by_name.items() if name.tenant == tenant}
+        # A seat that no actor has taken is no context: its creation may have been answered with 503.
+        taken = (seat for seat in seats.by_name.values() if seat.taken and seat.name.tenant == tenant)
+        seated = {seat.name.context: seat.worker for seat in taken}
         return Roll(seated, *([n.context for n in names if n.tenant == tenant] for names in (seats.stored, seats.lost)))
 
     @remote

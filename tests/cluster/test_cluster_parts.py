@@ -3,9 +3,12 @@
 import asyncio
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from distributed import Status
 
+from tapewire.app.cluster.directory import Directory
 from tapewire.app.cluster.fencing import FencedStore
 from tapewire.app.cluster.link import Link
 from tapewire.app.cluster.placing import Vitals, load, wait_until_gone
@@ -64,6 +67,17 @@ def test_load_counts_work_and_memory_for_each_thread():
     assert of(3, threads=4) < of(1)
     assert of(1) < of(0, other_tasks=2)
     assert of(3) < of(0, fullness=0.9) < of(0, fullness=1.2)
+
+
+async def test_a_creation_that_never_reached_its_worker_is_not_listed():
+    directory, vitals = Directory(), Vitals(1 << 30, 0.0, 0)
+    await directory.start(Mock(handlers={}, workers={"w": Mock(status=Status.running, processing=[], nthreads=1)}))
+    await directory.join("s", {"data_dir": "", "model": [], "max_contexts": 9}, True)
+    await directory.beat("w", vitals, {})
+    made, _ = [await directory.claim("s", "", context, None) for context in ("made", "refused")]
+    await directory.beat("w", vitals, {made.key: "memory"})
+    assert (await directory.roll("s", "")).seated == {"made": "w"}
+    await directory.close()
 
 
 async def test_a_worker_is_gone_once_its_port_refuses():
