@@ -211,4 +211,7 @@ class Switch:
 
 
 def _out_of_reach() -> UnavailableError:
-    return UnavailableError("the worker for this request does not answer, and ran nothing of it; try again shortly.")
+    return UnavailableError(
+        "the worker for this request does not answer, and ran nothing of it; try again shortly. To start a context, "
+        "it also needs a thread that no other Dask task holds."
+    )
