@@ -81,6 +81,8 @@ class Context:
         self.settings = settings
         self.ledger = Ledger(pool, options.memory_limit_bytes or pool.limit)
         self.engine = Engine(self.ledger, runner, options.on_error == "abort", forwarding)
+        # On a cluster, the Dask address of the worker that holds it.
+        self.worker: str | None = None
         self.library = Library(self.ledger, self.replicas)
         self.formulas: Recent[tuple[str, ...], Definition] = Recent(_REMEMBERED_FORMULAS, Definition.forget)
         self.scripts = Scripts()
@@ -146,7 +148,7 @@ class Context:
         """A context without replicas has one device."""
         if self.engine.peers is not None:
             return DeviceList(self.engine.peers.devices())
-        return DeviceList([Device(f"{DEVICE}:{k}", k) for k in range(self.replicas or 1)])
+        return DeviceList([Device(f"{DEVICE}:{k}", k, self.worker) for k in range(self.replicas or 1)])
 
     def list_tensors(self, scope: str | None, only: str | None) -> TensorList:
         """Those that this scope can see, or just the one with the id `only`."""

@@ -39,9 +39,8 @@ class _LeasedTenant(Tenant):
 
 
 class _HostedService(Service):
-    links: Links
-
-    def __init__(self, settings: Settings, has_lease: Callable[[], bool]) -> None:
+    def __init__(self, settings: Settings, has_lease: Callable[[], bool], links: Links) -> None:
+        self.links = links
         super().__init__(settings)
         self.has_lease = has_lease
         self._store = FencedStore(settings.data_dir, self.pool) if settings.data_dir else None
@@ -55,17 +54,18 @@ class _HostedService(Service):
 
     def start(self, name: str, options: NewContext) -> Resident:
         resident = super().start(name, options)
+        resident.actor.context.worker = self.links.home
         if options.replicas:
             resident.actor.context.engine.peers = Placement(self.links, options.replicas)
         return resident
 
 
 class Host:
-    def __init__(self, settings: Settings, on_worker: Traffic, has_lease: Callable[[], bool]) -> None:
+    def __init__(self, settings: Settings, on_worker: Traffic, has_lease: Callable[[], bool], links: Links) -> None:
         """`on_worker` counts the requests of all the worker's hosts, so that collections can wait for a lull."""
         self._on_worker = on_worker
         self.app = create_app(settings)
-        self.service = self.app.service = _HostedService(settings, has_lease)
+        self.service = self.app.service = _HostedService(settings, has_lease, links)
         self._janitor = asyncio.create_task(self.service.keep_tidy(), name="janitor")
         self.guests = Guests(self.service)
 

@@ -90,10 +90,10 @@ class Station(WorkerPlugin):
         if self._closing is not None or service not in self._settings:
             raise UnavailableError("the worker is starting or stopping, and ran nothing of this; try again shortly.")
         if service not in self.hosts:
-            self.hosts[service] = Host(self._apply(service), self._traffic, self.has_lease)
+            links = Links(self.worker, service, lambda: self.workers)
+            self.hosts[service] = Host(self._apply(service), self._traffic, self.has_lease, links)
             self.hosts[service].app.catalog = models.catalog_on(self.worker, service, self.hosts[service].service)
             self._spawn(models.keep_tidy(self.hosts[service].app.catalog))
-            self.hosts[service].service.links = Links(self.worker, service, lambda: self.workers)
         return self.hosts[service]
 
     async def seat(self, actor: ContextActor, service: str) -> None:

@@ -70,6 +70,12 @@ class Training:
         np.testing.assert_allclose(await self.w, self.expected, rtol=1e-9, atol=1e-12)
 
 
+async def test_a_context_without_replicas_names_its_worker(cluster):
+    async with tw.connect(cluster.http.url) as plain:
+        (device,) = await plain.devices()
+    assert device["worker"] in cluster.dask.nthreads()
+
+
 async def test_a_shard_travels_once_and_is_dropped_with_its_tensor(cluster, ctx):
     training = Training(ctx)
     for _ in range(2):
