@@ -77,7 +77,8 @@ class Streams:
         if seq < stream.next_seq:
             return _problem(seq, FailedPreconditionError(f"frame {seq} has run, but its answer is no longer kept."))
         if envelope.ack > stream.next_seq:
-            return _problem(seq, FailedPreconditionError(f"frame {seq} belongs to a stream that is no longer known."))
+            cause = "the context has probably been lost or started again, so connect again"
+            return _problem(seq, FailedPreconditionError(f"the stream of frame {seq} is no longer known; {cause}."))
         while stream.acknowledged < envelope.ack:
             self._kept.forget(stream, stream.acknowledged)
             stream.acknowledged += 1

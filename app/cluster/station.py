@@ -5,9 +5,9 @@ import contextlib
 import logging
 import time
 from collections.abc import Coroutine
-from typing import Any, cast
+from typing import Any
 
-from distributed import Status, WorkerPlugin, get_worker
+from distributed import Status, WorkerPlugin
 from starlette.types import Message
 
 from tapewire.app.cluster import models
@@ -31,11 +31,6 @@ from tapewire.wire.replies import ContextSummary
 _log = logging.getLogger("tapewire")
 # What a worker says on a pipe before its reply: that it ran nothing, or that it wants the rest of the body.
 MOVED, WANTED = "tapewire.moved", "tapewire.wanted"
-
-
-def current_station() -> "Station":
-    """For a function that Dask runs on a worker. Use the station only on its `loop`."""
-    return cast(Station, get_worker().plugins[HANDLER])
 
 
 class Station(WorkerPlugin):
