@@ -13,6 +13,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 
 from tapewire.app.http.claims import FREE_BYTES, Claim
 from tapewire.app.http.gate import problem_reply, too_many_connections
+from tapewire.app.http.inflow import Inflow
 from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError, TapewireError
 
 if TYPE_CHECKING:
@@ -167,9 +168,34 @@ class HttpConnection(_Watched, HttpToolsProtocol):
         cycle: Any = self.cycle
         if len(body) > _JOINED_BYTES and not cycle.body and not cycle.response_complete:
             cycle.body, body = body, b""
+            if self.scheme == "http":
+                cycle.scope["receive_rest"] = self._receive_rest
         elif type(cycle.body) is bytes:
             cycle.body = bytearray(cycle.body)
         super().on_body(body)
+
+    async def _receive_rest(self, scope: object, rest: memoryview) -> bool:
+        """Fills what its Content-Length leaves to come, if it can now. The next message then ends the request."""
+        cycle = self.cycle
+        if cycle.scope is not scope or cycle.body or not cycle.more_body or self.transport.is_closing():
+            return False
+        inflow = Inflow(self.transport, self, rest, self._count)
+        self.flow.pause_reading()
+        self.transport.set_protocol(inflow)
+        self.flow.resume_reading()
+        try:
+            if await inflow.ended and not self.transport.is_closing():
+                self.transport.set_protocol(self)
+                self.parser = httptools.HttpRequestParser(self)
+                self.on_message_complete()
+                self.transport.resume_reading()
+        except BaseException:  # the parser no longer knows where in the body it is
+            self.transport.abort()
+            raise
+        return True
+
+    def _count(self, nbytes: int) -> None:
+        self._received += nbytes
 
     def on_message_complete(self) -> None:
         self._phase = None

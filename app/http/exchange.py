@@ -203,6 +203,9 @@ class Exchange:
                 claim.arrived()
                 return memoryview(block)[:end]
             filled = end
+            receive_rest = self.scope.get("receive_rest") if is_resident and end < size else None
+            if receive_rest is not None and await receive_rest(self.scope, array.data[end:]):
+                filled = size
             chunk, more = await self._next_chunk()
 
     async def _next_chunk(self) -> tuple[bytes, bool]:

@@ -1,6 +1,8 @@
 """Large blocks are used again, but never while anything can still read them."""
 
 import asyncio
+import io
+import socket
 import ssl
 
 import httpx
@@ -105,3 +107,25 @@ async def test_a_direct_read_takes_only_the_body_that_it_expects(head, body, is_
             await read_into(request, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), b"head", memoryview(target)) is is_whole
         )
     assert (target == data) is is_whole
+
+
+def test_long_bodies_share_a_connection_and_may_break_off(url, caller):
+    """From the third on, each finds an idle block, and so is received past the parser."""
+
+    def upload(turn):
+        file = io.BytesIO()
+        np.save(file, np.arange(LEASED_BYTES // 4, dtype=np.int32) + turn)
+        head = f"PUT {caller.path}/tensors/x HTTP/1.1\r\nHost: localhost\r\nContent-Length: {file.tell()}\r\n\r\n"
+        return head.encode() + file.getvalue()
+
+    address = "127.0.0.1", httpx.URL(url).port
+    last = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
+    with socket.create_connection(address, 30) as connection:
+        connection.sendall(b"".join([*map(upload, range(5)), last]))
+        assert connection.makefile("rb").read().count(b"HTTP/1.1 200") == 6
+    with socket.create_connection(address, 30) as connection:
+        connection.sendall(upload(9)[:-1])
+        connection.shutdown(socket.SHUT_WR)
+        assert b"HTTP/1.1 200" not in connection.makefile("rb").read()
+    stored = np.load(io.BytesIO(caller.get("/tensors/x", headers={"Accept": "application/x-npy"}).content))
+    assert np.array_equal(stored, np.arange(LEASED_BYTES // 4) + 4)
