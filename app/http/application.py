@@ -4,11 +4,12 @@ import asyncio
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.applications import Starlette
 from starlette.routing import Route as PathRoute
 from starlette.routing import WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -40,8 +41,9 @@ from tapewire.wire.errors import (
 __all__ = ["ROUTES", "Application", "create_app", "cut_short"]
 
 _log = logging.getLogger("tapewire")
+_GRAD = "/v1/grad"
 # Paths are tried in order, at a microsecond each.
-_BUSIEST = ("/v1/grad", *(f"{CONTEXT}/{end}" for end in ("functions/{name}/grad", "batch", "stream", "ops")))
+_BUSIEST = (_GRAD, *(f"{CONTEXT}/{end}" for end in ("functions/{name}/grad", "batch", "stream", "ops")))
 
 
 class Application(FastAPI):
@@ -55,9 +57,17 @@ class Application(FastAPI):
         self.replays: defaultdict[str, Replays] = defaultdict(lambda: Replays(settings))
         self._access = Access(settings)
 
+    # FastAPI's own looks for OpenTelemetry's settings at every request, which is a fifteenth of a small one's work.
+    __call__ = Starlette.__call__
+
     def build_middleware_stack(self) -> ASGIApp:
         """Endpoints answer their own errors, so FastAPI's layers for that would only slow each request and frame."""
-        app: ASGIApp = self.router
+        grad, router = _Endpoint(self, [route for route in ROUTES if route.path == _GRAD]), self.router
+
+        def routed(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+            return (grad if scope["type"] == "http" and scope["path"] == _GRAD else router)(scope, receive, send)
+
+        app: ASGIApp = routed
         for kind, args, options in reversed(self.user_middleware):
             app = kind(app, *args, **options)
         return Gate(app, self.settings, self._access, self.traffic)
