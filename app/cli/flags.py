@@ -122,7 +122,7 @@ def _fault_in(settings: Settings) -> str | None:
     if settings.workers and settings.scheduler:
         return "--workers starts a cluster and --scheduler joins one; give one."
     if (settings.workers or settings.scheduler) and importlib.util.find_spec("distributed") is None:
-        return "--workers and --scheduler need Dask; install it with: pip install 'tapewire[cluster]'."
+        return "--workers and --scheduler need Dask; in Tapewire's folder, run: pip install '.[cluster]'"
     if "://" in settings.data_dir:
         try:
             disk_at(settings.data_dir)
