@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
@@ -105,6 +105,16 @@ class Actor:
             raise outcome[1]
         result: T = outcome[0]
         return result
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator["Actor"]:
+        """Keeps the context from expiring while a file is on its way."""
+        self.requests += 1
+        try:
+            yield self
+        finally:
+            self.requests -= 1
+            self.last_used = time.monotonic()
 
     def tidy(self, now: float) -> None:
         if not self._letters:

@@ -12,13 +12,13 @@ from tapewire.executor.handles import CONSTANT_KEY, Handle
 from tapewire.executor.ops.parallel import require_readable
 from tapewire.executor.ops.spec import spec_of
 from tapewire.gradients.functions.checker import Check, verdict
-from tapewire.gradients.functions.definition import Definition
+from tapewire.gradients.functions.definition import Definition, formula_of
 from tapewire.gradients.functions.evaluation import Evaluation, Wanted
 from tapewire.gradients.functions.tracing import Specialised, Traceable
 from tapewire.gradients.names import Names
 from tapewire.wire import commands
 from tapewire.wire.dtypes import DTYPES, Array, DType
-from tapewire.wire.errors import InvalidArgumentError, NotFoundError, TapewireError, shown, suggestion
+from tapewire.wire.errors import InvalidArgumentError, TapewireError, shown, suggestion
 from tapewire.wire.literals import convert, is_boolean, read_literal, read_value
 from tapewire.wire.parsing import as_literal
 from tapewire.wire.replies import ModelOutputs
@@ -84,20 +84,13 @@ def _function(context: Context, command: Question, given: list[str]) -> Definiti
     if isinstance(command, commands.FormulaGrad | commands.FormulaCheck):
         expr = command.expr
         context.settings.require("max_formula_length", len(expr), "characters in a formula")
-        return context.formulas.get(
-            (expr, *given),
-            lambda: Definition(commands.Function(name="", params=[*given], expr=expr), _nothing, {}),
-        )
+        return context.formulas.get((expr, *given), lambda: formula_of(expr, given))
     function = context.function(command.name)
     for name in given:
         if name not in function.param_names:
             hint = suggestion(name, function.param_names)
             raise InvalidArgumentError(f"the function {function.name!r} has no parameter {shown(name)}{hint}")
     return function
-
-
-def _nothing(name: str) -> Handle:
-    raise NotFoundError(name)
 
 
 class _Reader:

@@ -14,6 +14,7 @@ from tapewire.app.context import Context
 from tapewire.app.settings import Settings
 from tapewire.app.storage.store import Store
 from tapewire.app.streams import Streams
+from tapewire.app.tasks import spawn
 from tapewire.app.tenants import Resident, Tenant
 from tapewire.executor.buffers import Pool
 from tapewire.executor.runner import Runner
@@ -61,10 +62,7 @@ class Service:
 
     def see_through(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """A task that `close` waits for."""
-        task = asyncio.create_task(work)
-        self._closing.add(task)
-        task.add_done_callback(self._closing.discard)
-        return task
+        return spawn(self._closing, work)
 
     async def revive(self) -> None:
         stored: list[tuple[str, str]] = []

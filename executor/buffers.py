@@ -3,8 +3,11 @@
 All of it is used from the event loop only. A kernel thread sees arrays, never counts.
 """
 
+import sys
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -45,6 +48,17 @@ class Pool:
         size = size_class(nbytes)
         idle = self.take(size)
         return lend(aligned_bytes(size) if idle is None else idle, nbytes, self._returned.append), idle is not None
+
+    @contextmanager
+    def reserved(self, what: str, nbytes: int) -> Iterator[None]:
+        """Counts bytes that are no context's against the limit, or refuses them."""
+        ledger = Ledger(self, sys.maxsize)
+        ledger.require(what, nbytes)
+        ledger.promise(nbytes)
+        try:
+            yield
+        finally:
+            ledger.promise(-nbytes)
 
     def take(self, size: int) -> Array | None:
         self._take_back()

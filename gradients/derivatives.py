@@ -82,10 +82,9 @@ def derive(space: Workspace, command: commands.Derivative) -> Steps[Derived]:
         raise InvalidArgumentError(f"{what} takes one target, but {len(targets)} came.")
     if isinstance(command, commands.Hessian | commands.Hvp) and targets[0].spec.rank:
         raise InvalidArgumentError(f"{what} needs a scalar target, but its shape is {list(targets[0].spec.shape)}.")
-    if command.fetch:
-        for spec in question.specs():
-            require_readable(f"a result of {what} to fetch", spec)
     specs = question.specs()
+    for spec in specs if command.fetch else ():
+        require_readable(f"a result of {what} to fetch", spec)
     ids = space.names.for_outputs(command.outputs, len(specs), what)
     space.surroundings.require(what, sum(spec.nbytes for spec in specs), space.names.held_by(ids))
 

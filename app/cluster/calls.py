@@ -73,3 +73,7 @@ async def _answer(owner: object, call: bytes) -> bytes:
 
 def _name_of(function: Callable[..., Any]) -> str:
     return f"{function.__module__}.{function.__qualname__}"
+
+
+def no_scheduler() -> UnavailableError:
+    return UnavailableError("the scheduler does not answer, and nothing ran; try again shortly.")

@@ -10,8 +10,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from distributed.comm.core import connect
 from msgspec import msgpack
 from starlette.types import Message
+
+from tapewire.app.cluster.calls import PATIENCE_S
 
 LINK_HANDLER = "tapewire-link"
 _TICK_S = 0.25
@@ -96,7 +99,7 @@ class Pipe:
 
 
 class Link:
-    def __init__(self, comm: Any, accept: Callable[[Pipe], None] | None = None) -> None:
+    def __init__(self, comm: Any, accept: Callable[[Pipe], object] | None = None) -> None:
         """The worker's end has `accept`, and ticks. The front end's opens pipes, and listens for the ticks."""
         self.pipes: dict[int, Pipe] = {}
         self.broken = False
@@ -172,3 +175,17 @@ class Link:
                 self._silence += 1
             else:
                 self._posted.set()
+
+
+async def dial(worker: str, handler: str, service: str, connection_args: Any, refused_s: float) -> Link:
+    """Raises OSError. Dask tries a refused connection again for `refused_s`, and a dead worker refuses."""
+    async with asyncio.timeout(PATIENCE_S):
+        comm = await connect(worker, refused_s, **connection_args)
+        try:
+            await comm.write({"op": handler, "service": service})
+            if await comm.read() != b"":
+                raise ConnectionError("the worker is starting or stopping")
+        except BaseException:
+            comm.abort()
+            raise
+    return Link(comm)

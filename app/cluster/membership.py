@@ -11,25 +11,23 @@ from typing import Any, Concatenate, TypeVar
 
 import dask
 import distributed
-from distributed.comm.core import connect
 
 from tapewire.app.cluster.actors import ContextActor
-from tapewire.app.cluster.calls import PATIENCE_S, NoAnswerError, ask
+from tapewire.app.cluster.calls import PATIENCE_S, NoAnswerError, ask, no_scheduler
 from tapewire.app.cluster.directory import Directory, Overview
 from tapewire.app.cluster.errands import catch_up
-from tapewire.app.cluster.link import LINK_HANDLER, Link
+from tapewire.app.cluster.link import LINK_HANDLER, Link, dial
 from tapewire.app.cluster.models import offer_served
 from tapewire.app.cluster.seats import Name, Seat
 from tapewire.app.cluster.sharing import service_id, shared_part
 from tapewire.app.cluster.station import Station
 from tapewire.app.settings import Settings, flag_of
-from tapewire.wire.errors import TapewireError, UnavailableError
+from tapewire.wire.errors import TapewireError
 
 T = TypeVar("T")
 
 _log = logging.getLogger("tapewire")
 _CONNECT_S = 10.0
-# Dask tries a refused connection again for this long, and a dead worker refuses.
 _REFUSED_S = 1.0
 # Workers import the service when they get the plugin.
 _INSTALL_S = 30.0
@@ -73,7 +71,7 @@ class Membership:
         try:
             return await ask(self._client.scheduler, function, *arguments)
         except (NoAnswerError, AttributeError):  # a client that has closed has no scheduler
-            raise _no_scheduler() from None
+            raise no_scheduler() from None
 
     async def ask_worker(
         self, worker: str, function: Callable[Concatenate[Any, ...], Awaitable[T]], *arguments: Any
@@ -126,7 +124,7 @@ class Membership:
             try:
                 future = self._client.submit(ContextActor, self.service, *seat.name, actor=True, **placing)
             except distributed.client.ClosedClientError:
-                raise _no_scheduler() from None
+                raise no_scheduler() from None
             try:
                 with contextlib.suppress(distributed.client.FutureCancelledError):
                     await distributed.wait(future)  # if it failed, the worker will say that it has no such seat
@@ -137,19 +135,11 @@ class Membership:
         self._seats[seat.name] = seat
 
     async def _open_link(self, worker: str) -> Link:
-        comm = None
         try:
-            async with asyncio.timeout(PATIENCE_S):
-                comm = await connect(worker, _REFUSED_S, **self._client.connection_args)
-                await comm.write({"op": LINK_HANDLER, "service": self.service})
-                if await comm.read() != b"":
-                    raise ConnectionError("the worker is starting or stopping")
+            link = await dial(worker, LINK_HANDLER, self.service, self._client.connection_args, _REFUSED_S)
         except OSError as error:
-            if comm is not None:
-                comm.abort()
             self._drop(worker)
             raise NoAnswerError(repr(error)) from None
-        link = Link(comm)
         self.spawn(self._run_link(worker, link))
         return link
 
@@ -214,7 +204,3 @@ class Membership:
                     await self._connect(overrules=False)
                 except JoinError as error:
                     _log.error("%s", error)
-
-
-def _no_scheduler() -> UnavailableError:
-    return UnavailableError("the scheduler does not answer, and nothing ran; try again shortly.")

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, TypeVar
 
 from tapewire.app.cluster import register
-from tapewire.app.cluster.calls import NoAnswerError, ask
+from tapewire.app.cluster.calls import NoAnswerError, ask, no_scheduler
 from tapewire.app.cluster.register import Held, Place
 from tapewire.app.models.catalog import Catalog
-from tapewire.app.models.files import DiskFiles, File, Files, no_model, reserved
+from tapewire.app.models.files import DiskFiles, File, Files, no_model
 from tapewire.app.service import Service
 from tapewire.app.settings import Settings
 from tapewire.app.storage.store import Shelf
@@ -43,7 +43,7 @@ class _Owner(NamedTuple):
             if function in (register.put_in_place, register.remove):
                 detail = "the scheduler does not answer, and may or may not have changed the model; try again shortly."
                 raise UnavailableError(detail, may_have_run=True) from None
-            raise UnavailableError("the scheduler does not answer, and nothing ran; try again shortly.") from None
+            raise no_scheduler() from None
 
 
 class _SchedulerFiles:
@@ -56,7 +56,7 @@ class _SchedulerFiles:
 
     async def read(self, name: str) -> File:
         while (file := (await self._held()).get(name)) is not None:
-            with reserved(self._pool, f"the file of the model {name!r}", file.size):
+            with self._pool.reserved(f"the file of the model {name!r}", file.size):
                 data = bytearray()
                 for index in itertools.count():
                     if (piece := await self._owner.ask(register.piece_of, file.stamp, index)) is None:

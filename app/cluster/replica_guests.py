@@ -20,6 +20,7 @@ from tapewire.app.cluster.replica_messages import (
     send_array,
 )
 from tapewire.app.service import Service
+from tapewire.app.tasks import spawn
 from tapewire.executor.buffers import aligned_bytes
 from tapewire.executor.compiler.routines import routine_for
 from tapewire.executor.engine import Lane
@@ -49,12 +50,12 @@ class Guests:
         """Until that home is gone, or this closes."""
 
         def accept(pipe: Pipe) -> None:
-            self._spawn(self._attend(link, pipe))
+            spawn(self._tasks, self._attend(link, pipe))
 
         await comm.write(b"")
         link = Link(comm, accept)
         self._graphs[link] = {}
-        await asyncio.wait([self._spawn(link.run())])
+        await asyncio.wait([spawn(self._tasks, link.run())])
         self._forget(link, {*self._graphs[link], *(key.serial for of, key in self._shards if of is link)})
         del self._graphs[link]
 
@@ -63,12 +64,6 @@ class Guests:
         for task in self._tasks:
             task.cancel()
         self._service.retire(self._actor)
-
-    def _spawn(self, work: Any) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     async def _attend(self, link: Link, pipe: Pipe) -> None:
         try:

@@ -9,10 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from distributed.comm.core import connect
 
-from tapewire.app.cluster.calls import PATIENCE_S
-from tapewire.app.cluster.link import Link
+from tapewire.app.cluster.link import Link, dial
 from tapewire.app.cluster.replica_graphs import packed
 from tapewire.app.cluster.replica_messages import (
     REPLICA_HANDLER,
@@ -25,12 +23,12 @@ from tapewire.app.cluster.replica_messages import (
     say,
     send_array,
 )
+from tapewire.app.tasks import spawn
 from tapewire.executor.buffers import Buffer
 from tapewire.executor.graph import Graph
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import from_problem
 
-# Dask tries a refused connection again for this long, and a dead worker refuses.
 _REFUSED_S = 0.5
 _SWEEP_S = 0.5
 _MAX_VIEWS = 4096
@@ -128,27 +126,18 @@ class Links:
     async def _peer(self, worker: str) -> _Peer | None:
         if worker not in self._peers:
             self._peers[worker] = self.loop.create_future()
-            task = asyncio.create_task(self._keep_linked(worker, self._peers[worker]))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            spawn(self._tasks, self._keep_linked(worker, self._peers[worker]))
         opened = self._peers[worker]
         return opened.result() if opened.done() else await asyncio.shield(opened)
 
     async def _keep_linked(self, worker: str, opened: asyncio.Future[_Peer | None]) -> None:
-        comm = None
         try:
             with contextlib.suppress(OSError):
-                async with asyncio.timeout(PATIENCE_S):
-                    comm = await connect(worker, _REFUSED_S, **self._connection_args)
-                    await comm.write({"op": REPLICA_HANDLER, "service": self._service})
-                    welcome = await comm.read() == b""
-                if welcome:
-                    opened.set_result(peer := _Peer(Link(comm), set()))
-                    await peer.link.run()
+                link = await dial(worker, REPLICA_HANDLER, self._service, self._connection_args, _REFUSED_S)
+                opened.set_result(_Peer(link, set()))
+                await link.run()
         finally:
             del self._peers[worker]
-            if comm is not None:
-                comm.abort()
             if not opened.done():
                 opened.set_result(None)
 

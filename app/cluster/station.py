@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Coroutine
 from typing import Any
 
 from distributed import Status, WorkerPlugin
@@ -25,6 +24,7 @@ from tapewire.app.http.reclaiming import keep_reclaiming
 from tapewire.app.http.traffic import Traffic
 from tapewire.app.process import apply_settings, tune_interpreter
 from tapewire.app.settings import Settings
+from tapewire.app.tasks import spawn
 from tapewire.wire.errors import UnavailableError
 from tapewire.wire.replies import ContextSummary
 
@@ -57,8 +57,8 @@ class Station(WorkerPlugin):
         worker.handlers[HANDLER] = handler_for(self)
         worker.handlers[LINK_HANDLER] = self._take_link
         worker.handlers[REPLICA_HANDLER] = self._take_guests
-        self._spawn(self._keep_beating())
-        self._spawn(keep_reclaiming(self._traffic))
+        spawn(self._tasks, self._keep_beating())
+        spawn(self._tasks, keep_reclaiming(self._traffic))
 
     async def teardown(self, worker: Any) -> None:
         await self.close()
@@ -88,7 +88,7 @@ class Station(WorkerPlugin):
             links = Links(self.worker, service, lambda: self.workers)
             self.hosts[service] = Host(self._apply(service), self._traffic, self.has_lease, links)
             self.hosts[service].app.catalog = models.catalog_on(self.worker, service, self.hosts[service].service)
-            self._spawn(models.keep_tidy(self.hosts[service].app.catalog))
+            spawn(self._tasks, models.keep_tidy(self.hosts[service].app.catalog))
         return self.hosts[service]
 
     async def seat(self, actor: ContextActor, service: str) -> None:
@@ -159,7 +159,7 @@ class Station(WorkerPlugin):
     async def _take_link(self, comm: Any, service: str) -> Any:
         host = await self.host(service)
         await comm.write(b"")
-        await Link(comm, lambda pipe: self._spawn(self._serve(host, pipe))).run()
+        await Link(comm, lambda pipe: spawn(self._tasks, self._serve(host, pipe))).run()
         return Status.dont_reply
 
     async def _take_guests(self, comm: Any, service: str) -> Any:
@@ -200,8 +200,3 @@ class Station(WorkerPlugin):
             _log.exception("a relayed request failed")
         finally:
             pipe.close()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)

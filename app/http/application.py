@@ -41,9 +41,8 @@ from tapewire.wire.errors import (
 __all__ = ["ROUTES", "Application", "create_app", "cut_short"]
 
 _log = logging.getLogger("tapewire")
-_GRAD = "/v1/grad"
 # Paths are tried in order, at a microsecond each.
-_BUSIEST = (_GRAD, *(f"{CONTEXT}/{end}" for end in ("functions/{name}/grad", "batch", "stream", "ops")))
+_BUSIEST = ("/v1/grad", *(f"{CONTEXT}/{end}" for end in ("functions/{name}/grad", "batch", "stream", "ops")))
 
 
 class Application(FastAPI):
@@ -62,10 +61,16 @@ class Application(FastAPI):
 
     def build_middleware_stack(self) -> ASGIApp:
         """Endpoints answer their own errors, so FastAPI's layers for that would only slow each request and frame."""
-        grad, router = _Endpoint(self, [route for route in ROUTES if route.path == _GRAD]), self.router
+        router = self.router
+        fixed = {
+            r.path: r.app
+            for r in router.routes
+            if isinstance(r, PathRoute) and isinstance(r.app, _Endpoint) and not r.param_convertors
+        }
 
         def routed(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-            return (grad if scope["type"] == "http" and scope["path"] == _GRAD else router)(scope, receive, send)
+            """A path without parameters needs no matching."""
+            return (fixed.get(scope["path"], router) if scope["type"] == "http" else router)(scope, receive, send)
 
         app: ASGIApp = routed
         for kind, args, options in reversed(self.user_middleware):

@@ -2,16 +2,15 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
-from tapewire.app.actor import Actor, within
 from tapewire.app.http.command_routes import actor_of
 from tapewire.app.http.exchange import Exchange
 from tapewire.app.http.routing import CONTEXT, route
 from tapewire.app.storage.loading import load
 from tapewire.app.storage.reading import read_upload
-from tapewire.app.storage.snapshot import Encoded, Snapshot, snapshot_of
+from tapewire.app.storage.snapshot import Encoded, computed_snapshot
 from tapewire.app.storage.threads import off_loop
 from tapewire.wire import commands, replies
 from tapewire.wire.errors import NotFoundError
@@ -20,31 +19,12 @@ SAFETENSORS = "application/octet-stream"
 
 
 @asynccontextmanager
-async def in_use(exchange: Exchange) -> AsyncIterator[Actor]:
-    """Keeps the context from expiring while a file is on its way."""
-    actor = actor_of(exchange)
-    actor.requests += 1
-    try:
-        yield actor
-    finally:
-        actor.requests -= 1
-        actor.last_used = time.monotonic()
-
-
-@asynccontextmanager
 async def _checkpoint(exchange: Exchange) -> AsyncIterator[Encoded]:
-    async with AsyncExitStack() as stack:
-        actor = await stack.enter_async_context(in_use(exchange))
-        taken: list[Snapshot] = []
-
-        async def take() -> None:
-            taken.append(await stack.enter_async_context(snapshot_of(actor)))
-            await taken[0].computed()
-
-        await within(take(), exchange.timeout_s, exchange.disconnect)
+    actor = actor_of(exchange)
+    async with computed_snapshot(actor, exchange.timeout_s, exchange.disconnect) as snapshot:
         if actor_of(exchange) is not actor:  # its work was cancelled, and a save of that would replace a good one
             raise NotFoundError(f"the context {actor.context.name!r} has been deleted.")
-        yield await off_loop(taken[0].encode)
+        yield await off_loop(snapshot.encode)
 
 
 @route("GET", f"{CONTEXT}/checkpoint", gives=[SAFETENSORS])
@@ -57,7 +37,7 @@ async def get_checkpoint(exchange: Exchange) -> None:
 @route("PUT", f"{CONTEXT}/checkpoint", reply=replies.Loaded, takes=[SAFETENSORS])
 async def load_checkpoint(exchange: Exchange) -> None:
     """Loads a checkpoint or any safetensors file, all or nothing. Existing variables are assigned in place."""
-    async with in_use(exchange) as actor:
+    with actor_of(exchange).in_use() as actor:
         contents = await off_loop(read_upload, await exchange.file(), actor.context.ledger.limit)
         loaded = await actor.call(lambda context: load(contents, context, exchange.query.get("scope")))
     await exchange.reply(loaded)

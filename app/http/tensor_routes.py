@@ -4,10 +4,9 @@ import re
 from collections import Counter
 from typing import Any
 
-from tapewire.app.http.command_routes import answered
+from tapewire.app.http.command_routes import actor_of, answered
 from tapewire.app.http.exchange import JSON, Exchange
 from tapewire.app.http.routing import CONTEXT, route
-from tapewire.app.http.storage_routes import in_use
 from tapewire.app.storage.loading import load
 from tapewire.app.storage.reading import Contents
 from tapewire.app.storage.threads import off_loop
@@ -67,7 +66,7 @@ async def read_tensor(exchange: Exchange) -> None:
 )
 async def upload_tensor(exchange: Exchange) -> None:
     """Stores a file as a tensor or a variable. A CSV gives a matrix."""
-    async with in_use(exchange) as actor:
+    with actor_of(exchange).in_use() as actor:
         name, dtype, limit = commands.check_id(exchange.path["id"]), _dtype(exchange), actor.context.ledger.limit
         command = commands.Tensor(
             id=name, variable=exchange.flag("variable"), trainable=exchange.flag("trainable", True), part=0
@@ -100,7 +99,7 @@ async def upload_tensor(exchange: Exchange) -> None:
 )
 async def upload_columns(exchange: Exchange) -> None:
     """Stores each column of a CSV as a vector named by its heading, all or nothing."""
-    async with in_use(exchange) as actor:
+    with actor_of(exchange).in_use() as actor:
         options, dtype, ids = _csv_options(exchange), _dtype(exchange), _list(exchange, "ids")
         data = await exchange.file()
         _require_csv(exchange, CSV)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from tapewire.app.models.files import DiskFiles, Files, MemoryFiles, reserved
+from tapewire.app.models.files import DiskFiles, Files, MemoryFiles
 from tapewire.app.models.model import MakeRoom, Model
 from tapewire.app.service import Service
 from tapewire.app.storage.container import MemorySource
@@ -109,7 +109,7 @@ class Models:
     async def _open(self, name: str, data: memoryview, stored: bool = False) -> Model:
         service = self._service
         try:
-            with reserved(service.pool, "its file", len(data)):
+            with service.pool.reserved("its file", len(data)):
                 if stored:
                     contents = await off_loop(read_stored, MemorySource(data), len(data), service.pool.limit)
                 else:

@@ -1,8 +1,6 @@
 """Where one key's models are kept. A model is the bytes of its file; anything else is made from those."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from tapewire.app.storage.store import Shelf
@@ -33,17 +31,6 @@ class Files(Protocol):
 
 def no_model(name: str) -> NotFoundError:
     return NotFoundError(f"there is no model {shown(name)}.")
-
-
-@contextmanager
-def reserved(pool: Pool, what: str, nbytes: int) -> Iterator[None]:
-    ledger = Ledger(pool, sys.maxsize)
-    ledger.require(what, nbytes)
-    ledger.promise(nbytes)
-    try:
-        yield
-    finally:
-        ledger.promise(-nbytes)
 
 
 class MemoryFiles:

@@ -5,12 +5,12 @@ Tensors are immutable, so taking a snapshot copies nothing: it pins their buffer
 
 import json
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
 import msgspec
 
-from tapewire.app.actor import Actor
+from tapewire.app.actor import Actor, Disconnect, within
 from tapewire.app.context import Context
 from tapewire.app.storage import container
 from tapewire.app.storage.manifest import (
@@ -148,3 +148,20 @@ async def snapshot_of(actor: Actor, function: str | None = None) -> AsyncIterato
         wanted = False
         for snapshot in taken:
             snapshot.close()
+
+
+@asynccontextmanager
+async def computed_snapshot(
+    actor: Actor, timeout_s: float | None, disconnect: Disconnect | None, function: str | None = None
+) -> AsyncIterator[Snapshot]:
+    """Waits for its tensors, unless the time runs out or the caller goes away."""
+    async with AsyncExitStack() as stack:
+        stack.enter_context(actor.in_use())
+        taken: list[Snapshot] = []
+
+        async def take() -> None:
+            taken.append(await stack.enter_async_context(snapshot_of(actor, function)))
+            await taken[0].computed()
+
+        await within(take(), timeout_s, disconnect)
+        yield taken[0]

@@ -81,14 +81,7 @@ class Shelf:
     async def read(self, name: str) -> Contents:
         with _reporting(self._title(name), self._missing(name)), contextlib.ExitStack() as stack:
             file, size = await off_loop(self._open, name, stack)
-            ledger = Ledger(self._pool, self._pool.limit)
-            if self._pool.promised + size > self._pool.limit:
-                raise ResourceExhaustedError(
-                    f"it needs {size} bytes beside the {self._pool.promised} already held, "
-                    f"but the service's --memory-limit is {self._pool.limit}."
-                )
-            ledger.promise(size)
-            stack.callback(ledger.promise, -size)
+            stack.enter_context(self._pool.reserved("it", size))
             return await off_loop(read_stored, file, size, self._pool.limit)
 
     async def read_bytes(self, name: str) -> memoryview:

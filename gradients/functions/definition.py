@@ -1,8 +1,8 @@
 """A function as a caller defined it: checked and bound once, then traced for each signature."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -229,3 +229,12 @@ def run_command(space: Workspace, command: commands.Command) -> None:
         run_through(derive(space, command))
     else:
         space.control(command)
+
+
+def formula_of(expr: str, params: Iterable[str]) -> Definition:
+    """A formula that comes with no context, and so can use only its parameters."""
+
+    def undefined(name: str) -> NoReturn:
+        raise NotFoundError(name)
+
+    return Definition(commands.Function(name="", params=[*params], expr=expr), undefined, {})

@@ -1,18 +1,17 @@
 """Draws a function's graph, as a list of nodes or in Graphviz's DOT language."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from tapewire.executor.compiler.simplify import simplified
 from tapewire.executor.graph import Graph
 from tapewire.executor.ops.formula import Formula
 from tapewire.executor.ops.spec import Spec, spec
-from tapewire.gradients.functions.definition import Definition
+from tapewire.gradients.functions.definition import Definition, formula_of
 from tapewire.gradients.functions.library import plans_of
 from tapewire.gradients.functions.tracing import Signature
-from tapewire.wire import commands
 from tapewire.wire.dtypes import DTYPES
-from tapewire.wire.errors import FailedPreconditionError, NotFoundError, TapewireError
+from tapewire.wire.errors import FailedPreconditionError, TapewireError
 from tapewire.wire.replies import Drawing, Node
 
 _DOT_SHAPES = {"input": "ellipse", "constant": "plaintext", "op": "box", "output": "ellipse"}
@@ -25,13 +24,9 @@ def outline(expr: str, shapes: Mapping[str, Sequence[int]] | None) -> Drawing:
     names = [name for name, _ in formula.free_names(())]
     if shapes is None:
         return Drawing(names)
-    definition = Definition(commands.Function(name="", params=[*shapes], expr=expr), _undefined, {})
+    definition = formula_of(expr, shapes)
     signature = tuple(spec(DTYPES["float64"], shape) for shape in shapes.values())
     return Drawing(names, _nodes(definition.specialised(signature).graph, definition.param_names))
-
-
-def _undefined(name: str) -> NoReturn:
-    raise NotFoundError(name)
 
 
 def draw(definition: Definition) -> str:
