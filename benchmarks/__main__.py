@@ -4,15 +4,27 @@ import contextlib
 import os
 import statistics
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 import benchmarks
 from benchmarks import memory, report
 from benchmarks.processes import Contender, server, tapewire_server
-from benchmarks.rows import ROWS
+from benchmarks.rows import GROUPS
 
-WARM_UP_S, TURN_S, REST_S = 2.0, 0.3, 0.1
+# A peer's threads spin for a while after their work.
+REST_S = 0.1
+
+
+class Pace(NamedTuple):
+    """How long a row is timed, and how the steps of a turn become one figure."""
+
+    warm_up_s: float
+    turns: int
+    turn_s: float
+    summary: Callable
 
 
 class Contenders(contextlib.ExitStack):
@@ -38,37 +50,59 @@ class Contenders(contextlib.ExitStack):
         return Contender({"TF in-process": "tensorflow", "PyTorch": "torch", "jax.jit": "jax"}[name], None)
 
 
-def measure(row, contenders, turns):
+def compare(row, ours, theirs, peer):
+    """Each side is a list of steps' answers, and an answer is a list of arrays."""
+    message = f"{row.title}: the answers differ from those of {peer}"
+    for found, wanted in zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True):
+        margin = row.tolerance / 100 * np.abs(wanted).max()
+        np.testing.assert_allclose(found, wanted, rtol=row.tolerance, atol=margin, err_msg=message)
+
+
+def measure(row, contenders, pace):
     names = ["Tapewire", *row.peers]
-    ours, *theirs = (contenders[name].prepare(row.work, row.arguments) for name in names)
-    for name, answer in zip(row.peers, theirs, strict=True):
-        message = f"{row.label}: the answers differ from those of {name}"
-        np.testing.assert_allclose(ours, answer, rtol=1e-4, atol=1e-6 * np.abs(answer).max(), err_msg=message)
+    answers, firsts = {}, {}
     for name in names:
-        contenders[name].time(WARM_UP_S)
-    medians = {name: [] for name in names}
-    for _ in range(turns):
+        answers[name], firsts[name] = contenders[name].prepare(row.work, row.arguments)
+        contenders[name].time(pace.warm_up_s)
+    for name in row.peers:
+        compare(row, answers["Tapewire"], answers[name], name)
+    turns = {name: [] for name in names}
+    for _ in range(pace.turns):
         for name in names:
-            time.sleep(REST_S)  # a peer's threads spin for a while after their work
-            medians[name].append(statistics.median(contenders[name].time(TURN_S)))
-    return report.Result(row, medians)
+            time.sleep(REST_S)
+            turns[name].append(pace.summary(contenders[name].time(pace.turn_s)))
+    return report.Result(row, turns, firsts)
+
+
+def read_options():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=benchmarks.__doc__)
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="the rows whose label or group holds one of these texts, or 'memory'"
+    )
+    parser.add_argument("--size", type=int, help="another size, for the rows that have one")
+    parser.add_argument("--quick", action="store_true", help="for tuning: short turns, and the fastest step of each")
+    parser.add_argument("--turns", type=int, help="7, or 3 if quick")
+    parser.add_argument("--chart", help="an SVG file to draw the ratios in")
+    return parser.parse_args()
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=benchmarks.__doc__)
-    parser.add_argument("--only", default="", help="only the rows whose label holds this text, or 'memory'")
-    parser.add_argument("--turns", type=int, default=7)
-    parser.add_argument("--chart", help="an SVG file to draw the ratios in")
-    options = parser.parse_args()
+    options = read_options()
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     results = []
-    print(report.TABLE_HEAD)
     with Contenders() as contenders:
-        for row in ROWS:
-            if options.only in row.label:
-                results.append(measure(row, contenders, options.turns))
+        for group in GROUPS:
+            rows = [row for row in group.rows if any(x in row.title or x in group.title for x in options.only)]
+            if options.quick:
+                pace = Pace(0.8, options.turns or 3, 0.1, min)
+            else:
+                pace = Pace(2.0, options.turns or 7, group.turn_s, statistics.median)
+            if rows:
+                print(f"\n## {group.title}\n\n{report.TABLE_HEAD}")
+            for row in rows:
+                results.append(measure(row.resized(options.size) if options.size else row, contenders, pace))
                 print(results[-1].line(), flush=True)
-    if options.only in ("", "memory"):
+    if {"", "memory"}.intersection(options.only):
         print("", asyncio.run(memory.over_training()), asyncio.run(memory.over_a_chain()), sep="\n")
     if options.chart:
         report.draw(results, options.chart)

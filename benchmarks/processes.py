@@ -73,7 +73,7 @@ class Contender:
         theirs.close()
 
     def prepare(self, work, arguments):
-        """Its first answers."""
+        """Its first answers, each a list of arrays, and the seconds that the very first took."""
         self._pipe.send((work, arguments))
         return self._pipe.recv()
 
@@ -105,14 +105,23 @@ async def _obey(pipe, module, address):
                     await stack.enter_async_context(contender.tw.connect(address)) if module == "tapewire" else address
                 )
                 step = getattr(contender, order[0])(target, **order[1])
-                answers = []
-                for _ in range(COMPARED_STEPS):
-                    answer = await _result(step())
-                    answers.append(np.asarray(await _result(answer()) if callable(answer) else answer, np.float64))
-                del answer
-                pipe.send(np.stack(answers))
+                if module == "tapewire":
+                    await target.sync()  # the inputs are resident before the clock starts
+                pipe.send(await _first_answers(step))
             else:
                 pipe.send(await _times(step, order))
+
+
+async def _first_answers(step):
+    answers, times = [], []
+    for _ in range(COMPARED_STEPS):
+        start = time.perf_counter()
+        answer = await _result(step())
+        times.append(time.perf_counter() - start)
+        answer = await _result(answer()) if callable(answer) else answer
+        is_arrays = isinstance(answer, list) and hasattr(answer[0], "shape")
+        answers.append([np.asarray(x, np.float64) for x in (answer if is_arrays else [answer])])
+    return answers, times[0]
 
 
 async def _times(step, seconds):

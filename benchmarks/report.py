@@ -5,16 +5,25 @@ from typing import NamedTuple
 
 from benchmarks.rows import Row
 
-TABLE_HEAD = "| Work | Tapewire | Peer | Ratio (range) | Target | Other peers |\n|---|--:|---|--:|--:|---|"
+TABLE_HEAD = (
+    "| Work | Tapewire | Peer | Ratio (range) | Target | First answer, ours and the peer's | Other peers |\n"
+    "|---|--:|---|--:|--:|--:|---|"
+)
+
+
+def _duration(seconds):
+    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
 
 
 class Result(NamedTuple):
     row: Row
     # For each contender, its median step in each turn, in seconds.
     turns: dict
+    # For each contender, the seconds to its first answer, with tracing and any compilation that it waits for.
+    firsts: dict
 
     def time(self, contender):
-        return f"{statistics.median(self.turns[contender]) * 1e3:.3g} ms".replace("e+03 ms", " s")
+        return _duration(statistics.median(self.turns[contender]))
 
     @property
     def ratios(self):
@@ -35,7 +44,8 @@ class Result(NamedTuple):
         peer, *others = (f"{name} {self.time(name)}" for name in row.peers)
         ratio = f"**{self.ratio:.2f}** ({min(self.ratios):.2f} to {max(self.ratios):.2f})"
         target = "" if row.target is None else f"{row.target:.2g}{', missed' * self.missed}"
-        return f"| {row.label} | {self.time('Tapewire')} | {peer} | {ratio} | {target} | {', '.join(others)} |"
+        firsts = ", ".join(_duration(self.firsts[name]) for name in ("Tapewire", row.peers[0]))
+        return f"| {' | '.join([row.title, self.time('Tapewire'), peer, ratio, target, firsts, ', '.join(others)])} |"
 
 
 def draw(results, path):
@@ -46,7 +56,7 @@ def draw(results, path):
 
     matplotlib.rcParams["svg.fonttype"] = "none"
     shown = [result for result in reversed(results) if result.row.target is not None]
-    labels = [f"{result.row.label}\nagainst {result.row.peers[0]}" for result in shown]
+    labels = [f"{result.row.title}\nagainst {result.row.peers[0]}" for result in shown]
     figure, axes = pyplot.subplots(figsize=(9, 0.48 * len(shown) + 1), layout="constrained")
     bars = axes.barh(labels, [r.ratio for r in shown], color=["#c8553d" if r.missed else "#2a7f9e" for r in shown])
     axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)

@@ -13,9 +13,34 @@ class Row(NamedTuple):
     # The first peer is the one that the target is a ratio to.
     peers: tuple
     target: float | None = None
+    # How closely the answers must agree.
+    tolerance: float = 1e-4
+
+    @property
+    def title(self):
+        return self.label.format(**self.arguments)
+
+    def resized(self, size):
+        """The target is for the row's own size."""
+        return (
+            self._replace(arguments=self.arguments | {"size": size}, target=None) if "size" in self.arguments else self
+        )
 
 
-ROWS = [
+class Group(NamedTuple):
+    """The rows of one table."""
+
+    title: str
+    rows: list
+    # How long a contender is timed in each turn.
+    turn_s: float
+
+
+def _problem(name, label, size, target, tolerance=1e-9):
+    return Row(f"{name}: {label}", "problem", {"name": name, "size": size}, ("jax.jit",), target, tolerance)
+
+
+BASICS = [
     Row(
         "1,000 eager ops with the gradient, no plan reused",
         "chain",
@@ -56,3 +81,24 @@ ROWS = [
     Row("256 MB up", "upload", {}, ("bare route",), 1.4),
     Row("256 MB down", "download", {}, ("bare route",), 1.4),
 ]
+
+PROBLEMS = [
+    _problem("jacobian", "{size:,} residuals by 8 unknowns", 10_000, 2),
+    _problem("hessian", "logistic regression, {size:,} by 200", 2000, 1),
+    # The descents stop within about 1e-5 of the solution, at a step that rounding decides.
+    _problem("saddle", "descent through an inner descent, {size}-D", 2, 2, tolerance=1e-4),
+    _problem("llsq", "128 powers at {size:,} points", 1024, 1.5),
+    _problem("lse", "log-sum-exp from its parts, {size:,}", 160_000, 1),
+    _problem("ode", "10 Runge-Kutta steps on {size:,} states", 10_000, 1),
+    _problem("gaussian_process", "likelihood, {size:,} points", 300, 1),
+    _problem("groups", "regression with 100 groups, {size:,} rows", 5000, 1.8),
+    _problem("garch", "GARCH(1, 1), {size:,} steps", 2000, 1.8),
+    _problem("gmm", "{size:,} points, 25 components, 20 dimensions", 1000, 0.9),
+    _problem("det", "by minors, {size} by {size}", 8, 0.9),
+    _problem("kmeans", "{size:,} points, 50 clusters, 16 dimensions", 10_000, 0.73),
+    _problem("kalman", "filter of 4 states, {size:,} steps", 1000, 0.35),
+    _problem("ba", "bundle adjustment, {size:,} sightings", 30_000, 0.19),
+    _problem("lstm", "2 layers of 14, {size:,} characters", 1024, 0.16),
+]
+
+GROUPS = [Group("Basics", BASICS, 0.3), Group("GradBench and statistics", PROBLEMS, 0.15)]

@@ -1,11 +1,12 @@
 import functools
 import itertools
 import json
+import types
 
 import numpy as np
 
 import tapewire.client as tw
-from benchmarks import inputs
+from benchmarks import inputs, problems
 from benchmarks.contenders import bare
 
 
@@ -86,6 +87,51 @@ def scan(ctx, steps):
         return tw.sum(tw.scan(lambda y, _: (y + tw.sin(y) / steps, None), x, np.zeros(steps))[0])
 
     return _value_and_gradient(ctx.value_and_grad(final), ctx.tensor(inputs.vector(4, "float64")))
+
+
+def _library(ctx):
+    def by_tape(method):
+        def transform(function):
+            def derivative(x, *data):
+                with ctx.tape(x) as tape:
+                    y = function(x, *data)
+                return getattr(tape, method)(y, x)
+
+            return derivative
+
+        return transform
+
+    own = {
+        "power_series": lambda x, t: t[:, None] ** np.arange(len(x)) @ x,
+        "cholesky": tw.ops.Cholesky,
+        "solve": tw.ops.MatrixSolve,
+        "solve_lower": tw.ops.MatrixTriangularSolve,
+        "while_loop": lambda test, step, state: tw.while_loop(lambda *s: test(s), lambda *s: step(s), state),
+        "value_and_grad": ctx.value_and_grad,
+        "grad": by_tape("gradient"),
+        "grad_through_while": by_tape("gradient"),
+        "jacobian": by_tape("jacobian"),
+        "hessian": by_tape("hessian"),
+    }
+    return types.SimpleNamespace(**vars(tw) | own)
+
+
+def _leaves(tree):
+    return [leaf for branch in tree for leaf in _leaves(branch)] if isinstance(tree, tuple | list) else [tree]
+
+
+def problem(ctx, name, size):
+    function, *arrays = problems.find(name)(_library(ctx), size)
+    traced = ctx.function(function)
+    arguments = [tuple(map(ctx.tensor, x)) if isinstance(x, tuple) else ctx.tensor(x) for x in arrays]
+
+    async def step():
+        results = traced(*arguments)
+        # All results come from one call, so they are there once the first is. A large one stays resident.
+        await (results[0] if isinstance(results, tuple) else ctx.sync())
+        return lambda: ctx.read(_leaves(results))
+
+    return step
 
 
 def grad_request(ctx):
