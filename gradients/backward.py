@@ -37,8 +37,10 @@ def run_through(steps: Steps[T]) -> T:
         return result
 
 
-def find_path(entries: Sequence[Entry], targets: Iterable[int], sources: Iterable[int]) -> Steps[Path]:
-    """The entries between the sources and the targets. It refuses a path that no gradient could take."""
+def find_path(
+    entries: Sequence[Entry], targets: Iterable[int], sources: Iterable[int], check: bool = True
+) -> Steps[Path]:
+    """The entries between the sources and the targets. With `check`, it refuses a path that no gradient could take."""
     live = set(sources)
     path: Path = []
     needs_care = False
@@ -54,12 +56,12 @@ def find_path(entries: Sequence[Entry], targets: Iterable[int], sources: Iterabl
             live.update(entry.outputs)
             path.append(PathEntry(entry, needs))
             needs_care = needs_care or entry.rule.keeps_large or entry.rule.may_refuse
-    if not needs_care:  # the walk skips what no gradient reaches, and nothing big is held meanwhile
+    if check and not needs_care:  # the walk skips what no gradient reaches, and nothing big is held meanwhile
         return path
     reached = upstream([step.entry for step in path], targets)
     path = [step for step in path if not reached.isdisjoint(step.entry.outputs)]
     for step in path:
-        if step.entry.rule.may_refuse:
+        if check and step.entry.rule.may_refuse:
             step.entry.rule.check([key in reached for key in step.entry.outputs], step.needs)
     return path
 
@@ -108,7 +110,7 @@ def _apply_rule(entry: Entry, needs: int, totals: Totals) -> None:
         for i, gradient in entry.rule.partials(gs, saved, needs):
             spec = entry.bound.inputs[i]
             if type(gradient) is not Term or gradient.handle.spec is not spec:
-                gradient = _unbroadcast(entry.bound, gradient, spec)
+                gradient = summed_to(entry.bound, gradient, spec)
             totals.add(entry.inputs[i], gradient, spec)
 
 
@@ -121,10 +123,10 @@ def _apply_pattern(step: PathStep, totals: Totals) -> None:
             mask = True
         elif not isinstance(mask, AddInto):
             mask = unbroadcast(mask, spec.shape)
-        totals.add(step.input_keys[i], _unbroadcast(step.bound, gradient, spec), spec, mask)
+        totals.add(step.input_keys[i], summed_to(step.bound, gradient, spec), spec, mask)
 
 
-def _unbroadcast(bound: BoundOp, gradient: Term | AddInto, spec: Spec) -> Term | AddInto:
+def summed_to(bound: BoundOp, gradient: Term | AddInto, spec: Spec) -> Term | AddInto:
     """Sums a gradient over the axes along which its input was broadcast."""
     if isinstance(gradient, AddInto) or gradient.handle.spec is spec:
         return gradient

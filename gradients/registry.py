@@ -11,11 +11,14 @@ A tape keeps just the tensors that the functions of the watched inputs name. For
 inputs, the last function serves the rest. A function that names `needs` (a bool for each input) instead
 answers for all inputs at once, with a list. So does one that names `request`, for an op that runs graphs;
 its `gs` and its answers are cotangents, which carry masks. None, as a function or a result, is no gradient.
+
+Most ops get a tangent rule from their family (`forward/families.py`). One that is written out is a single function,
+for all outputs. It names `t`, the first input's tangent, or `ts`, and otherwise only what the gradient rule keeps.
 """
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -53,6 +56,7 @@ class Rule(NamedTuple):
 
 
 RULES: dict[OpDef, Rule] = {}
+TANGENT_RULES: dict[OpDef, Partial] = {}
 # Stands in the table for every op that is run on each replica.
 MAPPED = dataclasses.replace(OPS["Identity"], name="_Mapped")
 
@@ -67,6 +71,14 @@ def define(op: str | OpDef, *partials: Partial | None, check: Any = None, keeps_
         if name not in ARGUMENTS + _INPUTS + _OUTPUTS:
             raise ValueError(f"the gradient of {record.name} has the unknown parameter {name}")
     RULES[record] = Rule(partials, check, keeps_data)
+
+
+def define_tangent(op: str | OpDef, rule: Partial) -> None:
+    TANGENT_RULES[OPS[op] if isinstance(op, str) else op] = rule
+
+
+def tangent_rule(bound: BoundOp) -> Partial | None:
+    return TANGENT_RULES.get(MAPPED if bound.op.mapped else bound.op)
 
 
 def _parameters(partial: Partial) -> Sequence[str]:
@@ -100,8 +112,20 @@ class BoundRule:
         for names, positions in ((_INPUTS, self.kept_inputs), (_OUTPUTS, self.kept_outputs)):
             places |= {names[i]: start + n for n, i in enumerate(positions) if i < len(names)}
             start += len(positions)
+        self._places = places
         # (input, function, what picks its arguments)
         self.calls = [(i, f, _picker([places[name] for name in _parameters(f)])) for i, f in paced(chosen.items()) if f]
+
+    def has_partial(self, i: int) -> bool:
+        return self.rule is not None and self.rule.partials[min(i, len(self.rule.partials) - 1)] is not None
+
+    def call(self, function: Partial, kept: Sequence[Term], given: Mapping[str, Any]) -> Any:
+        """Runs a function whose parameters name what is `given`, or what this rule keeps."""
+        known = {"bound": self.bound, "inputs": kept[: len(self.kept_inputs)], **given}
+        names = _parameters(function)
+        return function(
+            *(known[name] if name in known else kept[self._places[name] - len(ARGUMENTS)] for name in names)
+        )
 
     def check(self, reached: Sequence[bool], needs: int) -> None:
         """Raises what `partials` would, given which outputs a gradient reaches."""

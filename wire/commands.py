@@ -194,7 +194,11 @@ BodyCommand: TypeAlias = (
 
 
 class Function(_Command, tag="function"):
-    """Defines a function by a formula (`expr`), or by commands (`body`) and the ids it `returns`."""
+    """Defines a function by a formula (`expr`), or by commands (`body`) and the ids it `returns`.
+
+    `gradient` and `tangent` name functions that replace its derived rules. With `checkpoint`, a backward pass computes
+    its intermediates again, and they are not kept meanwhile.
+    """
 
     name: str
     params: list[str | Param] = field(default_factory=list)
@@ -202,6 +206,8 @@ class Function(_Command, tag="function"):
     body: list[BodyCommand] | None = None
     returns: list[str] | None = None
     gradient: str | None = None
+    tangent: str | None = None
+    checkpoint: bool = False
 
 
 class DropFunction(_Command, tag="drop_function"):

@@ -300,6 +300,8 @@ class FunctionInfo(Reply):
     body: list[dict[str, Any]] | None = None
     returns: list[str] | None = None
     gradient: str | None = None
+    tangent: str | None = None
+    checkpoint: bool | None = None
 
 
 class Node(Reply):

@@ -137,7 +137,7 @@ def _function(context: ContextState, command: Question, given: list[str]) -> Def
         expr = command.expr
         if (formula := context.formulas.get((expr, *given))) is None:
             context.settings.require("max_formula_length", len(expr), "characters in a formula")
-            formula = context.formulas.add((expr, *given), formula_of(expr, given))
+            formula = context.formulas.add((expr, *given), formula_of(expr, given, context.chunk_bytes))
         return formula
     function = context.function(command.name)
     for name in given:

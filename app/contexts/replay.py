@@ -60,7 +60,8 @@ class Replay:
         read: dict[str, Capture],
         captures: list[Capture],
     ) -> Steps[None]:
-        trace = Trace(uploads, captures, {name: context.function(name) for name in segment.functions})
+        functions = {name: context.function(name) for name in segment.functions}
+        trace = Trace(uploads, captures, functions, context.chunk_bytes)
         interpreter = Interpreter(Dispatcher(trace.tracer), Names(), trace, ReplicaRules(context.replicas))
         for name in segment.released:
             interpreter.names.bind(name, Refused(NotFoundError(name)))

@@ -25,6 +25,7 @@ from tapewire.gradients.functions.interpreter.names import Names, Refused
 from tapewire.gradients.functions.interpreter.replicas import ReplicaRules
 from tapewire.gradients.functions.table import FunctionTable
 from tapewire.gradients.functions.tracing import STREAM, Capture
+from tapewire.gradients.transforms.batching.chunks import chunk_bytes_for
 from tapewire.wire.commands import NewContext, check_id
 from tapewire.wire.dtypes import Array
 from tapewire.wire.limits import FIXED
@@ -100,7 +101,9 @@ class ContextState:
         self.engine = Engine(self.ledger, runner, routine_for, options.on_error == "abort", forwarding)
         # On a cluster, the Dask address of the worker that holds it.
         self.worker: str | None = None
-        self.functions = FunctionTable(self.ledger, functools.partial(definition_of, replicas=self.replicas))
+        self.chunk_bytes = chunk_bytes_for(min(self.ledger.limit, pool.limit))
+        define = functools.partial(definition_of, replicas=self.replicas, chunk_bytes=self.chunk_bytes)
+        self.functions = FunctionTable(self.ledger, define)
         # By a formula's text and the names of its inputs.
         self.formulas: Cache[tuple[str, ...], Definition] = Cache(_REMEMBERED_FORMULAS)
         self.repeated = RepeatedBatches()

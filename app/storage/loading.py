@@ -170,7 +170,7 @@ class _Load:
         if any(at >= len(earlier) or earlier[at].name != name for name, at in record.callees.items()):
             raise InvalidArgumentError("it calls a function that the file does not hold.")
         callees = {name: earlier[at] for name, at in record.callees.items()}
-        definition = definition_of(source, find, callees, self._context.replicas)
+        definition = definition_of(source, find, callees, self._context.replicas, self._context.chunk_bytes)
         definition.check_early()
         return definition
 

@@ -44,5 +44,13 @@ CONTROL_OPS = frozenset(
             body=attrs.FUNCTION,
             num_carry=attrs.integer(0),
         ),
+        _control(
+            "Map",
+            "Calls `function` on every slice of the inputs at once, and stacks the results on axis 0. `in_axes` has "
+            "each input's axis to cut along (0 if absent), or null for one that all slices share.",
+            {"*inputs": Role.FREE},
+            function=attrs.FUNCTION,
+            in_axes=attrs.BOUNDS.optional(),
+        ),
     ]
 )

@@ -14,6 +14,7 @@ from tapewire.wire.errors import InvalidArgumentError
 # The stream's seed, the number of the op or call in that stream, and the number of the draw in that call.
 KEY = spec(INT64, [3])
 NEXT_DRAW = {"value": [0, 0, 1], "dtype": "int64"}
+_ODD_MULTIPLIER = 6364136223846793005
 _ATTRS = {
     "shape": attrs.integers(0),
     "dtype": attrs.DTYPE.optional("float64"),
@@ -36,6 +37,13 @@ class RandomStream:
 
 def seeded_key(seed: int) -> Array:
     return np.array([seed, 0, 0], INT64)
+
+
+def split_key(key: Any, count: int) -> Any:
+    """From one key as a tensor, a row for each of `count` streams of their own. Their seeds wrap around."""
+    numbers = key._op("Range", (), {"start": 1, "limit": count + 1, "dtype": "int64"})
+    seeds = key[0] * _ODD_MULTIPLIER + key[2] * 2**32 + numbers
+    return seeds.reshape(count, 1) * [1, 0, 0] + key * [0, 1, 0]
 
 
 def _infer(key: Spec, shape: Shape, dtype: DType, **_: Any) -> Spec:

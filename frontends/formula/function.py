@@ -14,6 +14,7 @@ from tapewire.gradients.functions.definition import BodyDefinition, Definition, 
 from tapewire.gradients.functions.interpreter.calls import arguments_for
 from tapewire.gradients.functions.interpreter.names import UnknownTensorError
 from tapewire.gradients.functions.tracing import Trace, value_of
+from tapewire.gradients.transforms.batching.chunks import MOST_CHUNK_BYTES
 from tapewire.wire import commands
 from tapewire.wire.errors import NotFoundError
 
@@ -70,16 +71,16 @@ class TraceScope:
 
 
 def definition_of(
-    source: commands.Function, find: Finder, known: Mapping[str, Definition], replicas: int = 0
+    source: commands.Function, find: Finder, known: Mapping[str, Definition], replicas: int, chunk_bytes: int
 ) -> Definition:
     kind: Callable[..., Definition] = BodyDefinition if source.expr is None else FormulaDefinition
-    return kind(source, find, known, replicas)
+    return kind(source, find, known, replicas, chunk_bytes)
 
 
-def formula_of(expr: str, params: Iterable[str]) -> Definition:
+def formula_of(expr: str, params: Iterable[str], chunk_bytes: int = MOST_CHUNK_BYTES) -> Definition:
     """A formula that comes with no context, and so can use only its parameters."""
 
     def undefined(name: str) -> NoReturn:
         raise NotFoundError(name)
 
-    return FormulaDefinition(commands.Function(name="", params=[*params], expr=expr), undefined, {})
+    return FormulaDefinition(commands.Function(name="", params=[*params], expr=expr), undefined, {}, 0, chunk_bytes)

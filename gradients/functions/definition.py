@@ -14,12 +14,14 @@ from tapewire.executor.ops.spec import Spec, spec
 from tapewire.executor.runtime.handles import Handle
 from tapewire.gradients.backward import run_through
 from tapewire.gradients.functions.body import future_sources, outside_names
-from tapewire.gradients.functions.custom import custom_gradient
+from tapewire.gradients.functions.custom import custom_gradient, custom_tangent
 from tapewire.gradients.functions.interpreter.interpreter import Interpreter
 from tapewire.gradients.functions.interpreter.names import Names
 from tapewire.gradients.functions.interpreter.replicas import ReplicaRules
 from tapewire.gradients.functions.interpreter.running import run_command
 from tapewire.gradients.functions.tracing import STREAM, Capture, Trace, Traceable
+from tapewire.gradients.transforms.batching.chunks import MOST_CHUNK_BYTES
+from tapewire.gradients.transforms.custom import CustomRules
 from tapewire.wire import commands
 from tapewire.wire.dtypes import DTYPES
 from tapewire.wire.errors import InvalidArgumentError, NotFoundError, TapewireError, located, shown, suggestion
@@ -39,6 +41,7 @@ class Definition(Traceable):
         find: Finder,
         known: Mapping[str, "Definition"],
         replicas: int = 0,
+        chunk_bytes: int = MOST_CHUNK_BYTES,
     ) -> None:
         self.source = source
         self.replicas = replicas
@@ -56,11 +59,12 @@ class Definition(Traceable):
         self.named: dict[str, Capture] = {}
         draws = self._bind(find, known)
         self.gradient = None if source.gradient is None else self._callee(source.gradient, known)
+        self.tangent = None if source.tangent is None else self._callee(source.tangent, known)
         self.depth: int = 1 + max((callee.depth for callee in self.callees.values()), default=0)
         if self.depth > FIXED.max_call_depth:
             raise InvalidArgumentError(f"calls nest deeper than {FIXED.named('max_call_depth')}.")
         inherited = [capture for callee in self.callees.values() for capture in callee.captures]
-        super().__init__(source.name, [*self.named.values(), *inherited, *[STREAM] * draws])
+        super().__init__(source.name, [*self.named.values(), *inherited, *[STREAM] * draws], chunk_bytes)
         self.functions = dict(self.callees)
         self.collective |= any(callee.collective for callee in self.callees.values()) or any(
             isinstance(command, commands.Op) and command.op in COLLECTIVES for command in source.body or ()
@@ -70,12 +74,20 @@ class Definition(Traceable):
                 f"the gradient {self.gradient.name!r} must take the {len(self.params)} input(s), then the output "
                 f"gradients, but it has {len(self.gradient.params)} parameter(s)."
             )
+        if self.tangent is not None and len(self.tangent.params) != 2 * len(self.params):
+            raise InvalidArgumentError(
+                f"the tangent {self.tangent.name!r} must take the {len(self.params)} input(s), then their tangents, "
+                f"but it has {len(self.tangent.params)} parameter(s)."
+            )
 
     def dtype_of(self, position: int) -> str | None:
         return self.params[position].dtype if position < len(self.params) else None
 
-    def custom_gradient(self, returns: int) -> Any:
-        return self.gradient and custom_gradient(self, self.gradient, returns)
+    def custom_rules(self, returns: int) -> CustomRules | None:
+        gradient = None if self.gradient is None else custom_gradient(self, self.gradient, returns)
+        tangent = None if self.tangent is None else custom_tangent(self, self.tangent, returns)
+        rules = CustomRules(gradient, tangent, bool(self.source.checkpoint))
+        return rules if any(rules) else None
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -95,7 +107,7 @@ class Definition(Traceable):
         if params == self.params:
             return self
         source = msgspec.structs.replace(self.source, params=params)
-        return type(self)(source, self.named.__getitem__, self.callees, self.replicas)
+        return type(self)(source, self.named.__getitem__, self.callees, self.replicas, self.chunk_bytes)
 
     def emit(self, trace: Trace) -> tuple[list[Handle], Any]:
         try:

@@ -10,7 +10,8 @@ from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.tracing import Trace, Traceable, value_of
 from tapewire.gradients.masks.step import Mode
 from tapewire.gradients.tape import GradientTape
-from tapewire.gradients.transforms.graphs import scan
+from tapewire.gradients.transforms.batching.batcher import Batchable
+from tapewire.gradients.transforms.batching.chunks import mapped
 from tapewire.gradients.transforms.queries import DerivativeQuery
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import InvalidArgumentError, shown, suggestion
@@ -81,7 +82,7 @@ class Evaluator(Traceable):
     """
 
     def __init__(self, function: Definition, wanted: Wanted) -> None:
-        super().__init__(function.name, function.captures)
+        super().__init__(function.name, function.captures, function.chunk_bytes)
         self._function = function
         self._wanted = wanted
 
@@ -92,11 +93,10 @@ class Evaluator(Traceable):
         stacked, given = self._wanted.stacked, [*trace.arguments, *trace.values()]
         rows = [x.spec.row() if i in stacked else x.spec for i, x in enumerate(trace.arguments)]
         call = self._function.derived(Evaluator, self._wanted._replace(stacked=())).specialised(tuple(rows))
-        order = [*stacked, *(i for i in range(len(given)) if i not in stacked)]
         # Every point sees the same random draws, so that they are values of one function.
-        body = call.graph.with_ends([call.graph.inputs[i] for i in order], call.graph.outputs[: call.returns])
-        length = given[stacked[0]].spec.shape[0]
-        return scan(trace.dispatcher, body, [given[i] for i in order], 0, len(stacked), length), call.facts
+        body = call.graph.with_ends(call.graph.inputs, call.graph.outputs[: call.returns])
+        inputs = [Batchable(x, i in stacked) for i, x in enumerate(given)]
+        return mapped(trace.dispatcher, body, inputs, self.chunk_bytes), call.facts
 
     def _at_one_point(self, trace: Trace) -> tuple[list[Handle], Any]:
         function, wanted, plain = self._function, self._wanted, trace.dispatcher
@@ -128,7 +128,7 @@ class Evaluator(Traceable):
             queries.append(DerivativeQuery("jvp", tape, [value], moved, moved, tangents))
             if not target.spec.rank:
                 queries.append(DerivativeQuery("hvp", tape, [target], sources, moved, tangents))
-        answers = [query.trace(plain, wanted.mode) for query in queries]
+        answers = [query.trace(plain, self.chunk_bytes, wanted.mode) for query in queries]
         results = [value]
         for query, found in zip(queries, answers, strict=True):
             results += [handle or plain.full(spec, 0) for handle, spec in zip(found, query.specs(), strict=True)]

@@ -10,6 +10,7 @@ from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.ops.spec import Spec
 from tapewire.executor.runtime.dispatcher import Dispatcher
 from tapewire.executor.runtime.handles import CONSTANT_KEY, Handle
+from tapewire.gradients.transforms.custom import CustomRule, Flags
 from tapewire.gradients.transforms.graphs import PartialGraph
 from tapewire.wire.errors import InvalidArgumentError
 
@@ -85,7 +86,7 @@ def _own_op(bound: BoundOp, k: int) -> BoundOp:
     if bound.op is CALL and attrs["custom"] is None:
         return bind_call(graphs[0])
     if bound.op is CALL:
-        return bind_call(graphs[0], lambda _, *flags: _own_gradient(bound, k, *flags))
+        return bind_call(graphs[0], attrs["custom"].changed(lambda rule, _: _own_rule(rule, attrs["graph"], k)))
     if bound.op is IF:
         return bind_if(*graphs)
     if bound.op is SCAN:
@@ -95,12 +96,15 @@ def _own_op(bound: BoundOp, k: int) -> BoundOp:
     raise _JoinsReplicasError
 
 
-def _own_gradient(bound: BoundOp, k: int, present: Sequence[bool], needs: Sequence[bool]) -> PartialGraph:
-    custom: PartialGraph = bound.attrs["custom"](bound.attrs["graph"], present, needs)
-    try:
-        return custom._replace(graph=_own_graph(custom.graph, k))
-    except _JoinsReplicasError:
-        raise InvalidArgumentError(
-            "a custom gradient combines the replicas, but is in a branch or a loop where each goes its own way; "
-            "pass all that its function reads through Replicate."
-        ) from None
+def _own_rule(rule: CustomRule, graph: Graph, k: int) -> CustomRule:
+    def own(_: Graph, present: Flags, needs: Flags) -> PartialGraph:
+        custom = rule(graph, present, needs)
+        try:
+            return custom._replace(graph=_own_graph(custom.graph, k))
+        except _JoinsReplicasError:
+            raise InvalidArgumentError(
+                "a custom gradient or tangent combines the replicas, but is in a branch or a loop where each goes its "
+                "own way; pass all that its function reads through Replicate."
+            ) from None
+
+    return own

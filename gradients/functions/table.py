@@ -103,6 +103,8 @@ def describe(definition: Definition, with_plans: bool = True) -> FunctionInfo:
         body,
         source.returns,
         source.gradient,
+        source.tangent,
+        source.checkpoint or None,
     )
 
 

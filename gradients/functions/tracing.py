@@ -19,6 +19,8 @@ from tapewire.executor.overhead import Cache
 from tapewire.executor.runtime.dispatcher import Dispatcher
 from tapewire.executor.runtime.handles import Handle, ResourceVariable, new_key
 from tapewire.executor.runtime.runs import Updates
+from tapewire.gradients.transforms.batching.chunks import MOST_CHUNK_BYTES
+from tapewire.gradients.transforms.custom import CustomRules
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import FailedPreconditionError, NotFoundError, shown
 
@@ -35,6 +37,9 @@ _PLANS_PER_FUNCTION = 32
 
 class Environment(Protocol):
     """What an interpreter needs from the context it runs in, or from the trace that stands in for one."""
+
+    # The most that a batch of slices, in a Map or a Jacobian, may take.
+    chunk_bytes: int
 
     def function(self, name: str) -> "Traceable": ...
 
@@ -63,7 +68,9 @@ class Trace:
         signature: Sequence[Spec],
         captures: Sequence[Capture],
         functions: Mapping[str, "Traceable"] | None = None,
+        chunk_bytes: int = MOST_CHUNK_BYTES,
     ) -> None:
+        self.chunk_bytes = chunk_bytes
         self.tracer = Tracer()
         self.dispatcher = Dispatcher(self.tracer)
         # For a function's own ops, as its caller wrote them.
@@ -171,8 +178,9 @@ class ConcreteFunction(NamedTuple):
 class Traceable:
     """A function, or something made of functions. A subclass says how to `emit` its ops; this caches their graphs."""
 
-    def __init__(self, name: str, captures: Sequence[Capture]) -> None:
+    def __init__(self, name: str, captures: Sequence[Capture], chunk_bytes: int = MOST_CHUNK_BYTES) -> None:
         self.name = name
+        self.chunk_bytes = chunk_bytes
         # Tells it from an earlier function of the same name, without keeping that alive.
         self.serial = new_key()
         self.captures = list(dict.fromkeys(captures))
@@ -199,7 +207,7 @@ class Traceable:
         """Issues the ops on `trace.arguments`, and gives the results and any facts about them."""
         raise NotImplementedError
 
-    def custom_gradient(self, returns: int) -> Any:
+    def custom_rules(self, returns: int) -> CustomRules | None:
         return None
 
     def derived(self, kind: Callable[..., T], *arguments: Any) -> T:
@@ -214,10 +222,10 @@ class Traceable:
             self._keys, self.plans = keys, Cache(_PLANS_PER_FUNCTION)
         plans = self.plans  # the keys may change while the trace is paused
         if (found := plans.get(signature)) is None:
-            trace = Trace(signature, self.captures, self.functions)
+            trace = Trace(signature, self.captures, self.functions, self.chunk_bytes)
             with closing(trace.stabilizer):
                 results, facts = self.emit(trace)
-            found = plans.add(signature, trace.finish(results, self.custom_gradient(len(results)), facts))
+            found = plans.add(signature, trace.finish(results, self.custom_rules(len(results)), facts))
             found.graph.notes[CACHED] = True
         self.last_signature = signature
         return found

@@ -18,6 +18,10 @@ class Cotangent(NamedTuple):
     mask: Mask = True
 
 
+# On its way forward, its mask says which elements can move.
+Tangent: TypeAlias = Cotangent
+
+
 def both(a: Mask, b: Mask) -> Mask:
     if isinstance(a, bool):
         return b if a else False

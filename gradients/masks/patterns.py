@@ -21,7 +21,7 @@ from tapewire.gradients.masks.algebra import (
     nonzero,
     with_rank,
 )
-from tapewire.gradients.masks.step import Hazard, Mode, PathStep, Pin, Pinnable, is_ordinary
+from tapewire.gradients.masks.step import Hazard, PathStep, Pin, Pinnable, is_ordinary
 from tapewire.gradients.registry import AddInto
 
 Cotangents: TypeAlias = Sequence[Cotangent | None]
@@ -165,13 +165,11 @@ class Elementwise(Pattern):
 
 
 class Masking(Elementwise):
-    """The op `_Masked`. Forward mode finds the masks of the pass that it transposes here."""
+    """The op `_Masked`. Its slope is 1 everywhere."""
 
     def backward(self, step: PathStep, gs: Cotangents) -> Iterator[Contribution]:
         assert gs[0] is not None
-        g, reached = gs[0]
-        passes: Mask = step.input(1) if step.mode is Mode.TRANSPOSED else True
-        yield Contribution(0, masked(g, passes), both(reached, passes))
+        yield Contribution(0, *gs[0])
 
 
 @dataclass(frozen=True)
@@ -187,7 +185,7 @@ class Linear(Pattern):
     def hazard(self, bound: BoundOp, literals: Literals) -> Hazard:
         return Hazard.NONE
 
-    def _indicator(self, step: PathStep, mask: Mask, like: Any) -> Term:
+    def indicator(self, step: PathStep, mask: Mask, like: Any) -> Term:
         full = Term(step.quiet, in_full(mask, like, step.quiet).handle)
         return full if self.takes_bools else full.astype(like.dtype)
 
@@ -195,7 +193,7 @@ class Linear(Pattern):
         masks: dict[int, Any] = {}
         if any(step.upstream.values()) and (self.selects or any(g is None or g.mask is not True for g in gs)):
             pairs = zip(gs, step.bound.outputs, strict=True)
-            masks = dict(step.partials([g and self._indicator(step, g.mask, spec) for g, spec in pairs]))
+            masks = dict(step.partials([g and self.indicator(step, g.mask, spec) for g, spec in pairs]))
         for i, value in step.partials(_values(gs)):
             mask = masks.get(i, True)
             yield Contribution(i, value, nonzero(mask) if isinstance(mask, Term) else mask)
@@ -216,7 +214,7 @@ class Linear(Pattern):
     def _forward(self, step: PathStep, mask_of: Callable[[int], Mask]) -> list[Term]:
         """The output elements that the marked input elements go into. Its rule keeps only what steers it."""
         operands = [
-            step.input(i) if step.keeps(i) and i not in step.moving else self._indicator(step, mask_of(i), spec)
+            step.input(i) if step.keeps(i) and i not in step.moving else self.indicator(step, mask_of(i), spec)
             for i, spec in enumerate(step.bound.inputs)
         ]
         found = op(step.bound.op.name, *operands, **step.bound.attrs)

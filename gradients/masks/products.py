@@ -51,7 +51,7 @@ CONVOLUTION_LABELS = {
 }
 
 
-def _projected(mask: Mask, source: Axes, target: Axes) -> Mask:
+def projected(mask: Mask, source: Axes, target: Axes) -> Mask:
     """A mask for `target`, true where some element of `source` with the same shared labels is."""
     if isinstance(mask, bool):
         return mask
@@ -78,7 +78,7 @@ class Contraction(Pattern):
         """The operands that may hold exact zeros."""
         return [j for j in range(len(step.bound.inputs)) if step.is_data(j) or (step.pinnable.get(j) and step.keeps(j))]
 
-    def _hiding(self, step: PathStep, i: int) -> list[int]:
+    def hiding(self, step: PathStep, i: int) -> list[int]:
         """Those whose zeros are worth a mask for input i. A zero in data hides no NaN, as the result has it too."""
         return [
             j
@@ -87,17 +87,22 @@ class Contraction(Pattern):
         ]
 
     def pins_read(self, step: PathStep) -> Iterable[int]:
-        return self._with_zeros(step) if step.past_pole else [j for i in step.moving for j in self._hiding(step, i)]
+        return self._with_zeros(step) if step.past_pole else [j for i in step.moving for j in self.hiding(step, i)]
 
     def _nonzero(self, step: PathStep, j: int) -> Mask:
         return either(negated(step.fixed(j)), step.input(j) != 0)
+
+    def indicator(self, step: PathStep, j: int, hides: bool) -> Term:
+        """Ones in the place of operand j, but for its exact zeros if it `hides`."""
+        spec = step.bound.inputs[j]
+        return in_full(self._nonzero(step, j) if hides else True, spec, step.quiet).astype(spec.dtype)
 
     def _unfixed(self, step: PathStep) -> Mask:
         """The results that are not a sum of exact zeros."""
         labels = self.labels(step.bound)
         found: Mask = True
         for j in self._with_zeros(step):
-            found = both(found, _projected(self._nonzero(step, j), labels.inputs[j], labels.result))
+            found = both(found, projected(self._nonzero(step, j), labels.inputs[j], labels.result))
         return found
 
     def backward(self, step: PathStep, gs: Cotangents) -> Iterator[Contribution]:
@@ -106,27 +111,23 @@ class Contraction(Pattern):
         labels = self.labels(step.bound)
         if step.past_pole:
             g = masked(g, self._unfixed(step))
-        rows = [_projected(reached, labels.result, axes) for axes in labels.inputs]
+        rows = [projected(reached, labels.result, axes) for axes in labels.inputs]
         others = (j for j in range(len(rows)) if any(i != j for i in step.moving))
         for i, value in step.partials([g], {j: masked(step.recorded_input(j), rows[j]) for j in others}):
             mask = self._mask(step, i, reached, rows[i]) if step.upstream[i] else True
             yield Contribution(i, masked(value, mask), mask)
 
     def _mask(self, step: PathStep, i: int, reached: Mask, rows: Mask) -> Mask:
-        labels, hiding = self.labels(step.bound), self._hiding(step, i)
+        labels, hiding = self.labels(step.bound), self.hiding(step, i)
         if hiding and reached is not True and step.upstream[i] >= Hazard.OVERFLOW:
             # Which zeros meet which masked results takes a product of its own.
-            specs, result = step.bound.inputs, step.bound.outputs[0]
-            indicators = {
-                j: in_full(self._nonzero(step, j) if j in hiding else True, spec, step.quiet).astype(spec.dtype)
-                for j, spec in enumerate(specs)
-                if step.keeps(j)
-            }
+            result = step.bound.outputs[0]
+            indicators = {j: self.indicator(step, j, j in hiding) for j in step.bound_rule.kept_inputs}
             seed = Term(step.quiet, in_full(reached, result, step.quiet).handle).astype(result.dtype)
             counts: Term = next(count for k, count in step.partials([seed], indicators) if k == i)
             return counts != 0  # type: ignore[no-any-return]
         for j in hiding:
-            rows = both(rows, _projected(self._nonzero(step, j), labels.inputs[j], labels.inputs[i]))
+            rows = both(rows, projected(self._nonzero(step, j), labels.inputs[j], labels.inputs[i]))
         return rows
 
     def pinnable(self, step: PathStep) -> Pinnable:

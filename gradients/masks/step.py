@@ -10,7 +10,7 @@ import msgspec
 from tapewire.executor.ops.connectivity import Entry
 from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.executor.runtime.handles import Handle
-from tapewire.gradients.masks.algebra import Cotangent, Mask
+from tapewire.gradients.masks.algebra import Cotangent, Mask, Tangent
 from tapewire.gradients.registry import BoundRule, flags, literal_value
 
 
@@ -43,9 +43,7 @@ class Pin(NamedTuple):
 
 
 class Mode(enum.Enum):
-    MASKED = "an ordinary backward pass"
-    # There, whatever does not depend on the seeds looks like data, though it was computed from the sources.
-    TRANSPOSED = "the backward pass of a backward pass, by its seeds, which is forward mode"
+    MASKED = "an ordinary pass"
     UNMASKED = "IEEE arithmetic alone, for a caller that asks again if the answer is not finite"
 
 
@@ -65,6 +63,23 @@ class GradientRequest(NamedTuple):
     def plain(cls, present: Sequence[bool], needs: Sequence[bool], mode: Mode = Mode.MASKED) -> "GradientRequest":
         """No masks come in, and none go out."""
         return cls(tuple(present), (False,) * len(present), tuple(needs), (Hazard.NONE,) * len(needs), mode)
+
+
+class TangentRequest(NamedTuple):
+    """What is asked of the tangents of a graph. Each of the three lists has an entry for each input."""
+
+    present: tuple[bool, ...]
+    masked: tuple[bool, ...]
+    # The inputs that depend on a source, even one that this direction does not move. Any other is data.
+    needs: tuple[bool, ...]
+    mode: Mode
+    # The worst hazard that the tangents have passed.
+    upstream: Hazard = Hazard.NONE
+
+    @classmethod
+    def of(cls, ts: Sequence[Tangent | None], needs: Sequence[bool], mode: Mode, upstream: Hazard) -> "TangentRequest":
+        present, with_mask = [t is not None for t in ts], [t is not None and t.mask is not True for t in ts]
+        return cls(tuple(present), tuple(with_mask), tuple(needs), mode, upstream)
 
 
 def is_ordinary(value: float | None) -> bool:
@@ -92,7 +107,7 @@ class PathStep:
         self.dispatcher = dispatcher
         self.quiet = quiet
         self.mode = mode
-        self._kept: Sequence[Handle] = entry.saved
+        self.kept: Sequence[Handle] = entry.saved
         self._inputs = dict(zip(entry.rule.kept_inputs, entry.saved, strict=False))
         # The inputs that get a gradient. Any other is data here.
         needed = flags(needs, len(self.bound.inputs))
@@ -116,7 +131,7 @@ class PathStep:
     def result(self) -> Term:
         """The first output, computed again if only the inputs were kept."""
         if 0 in self.bound_rule.kept_outputs:
-            return Term(self.quiet, self._kept[len(self._inputs)])
+            return Term(self.quiet, self.kept[len(self._inputs)])
         return Term(self.quiet, self.quiet.apply(self.bound, list(self._inputs.values()))[0])
 
     @property
@@ -143,10 +158,23 @@ class PathStep:
         self, gs: Sequence[Any], inputs: Mapping[int, Term] | None = None, request: GradientRequest | None = None
     ) -> Iterator[tuple[int, Any]]:
         """What the rule gives each moving input, with `inputs` in place of some that were kept."""
-        kept = [Term(self.dispatcher, handle) for handle in self._kept]
+        kept = [Term(self.dispatcher, handle) for handle in self.kept]
         for i, term in (inputs or {}).items():
             kept[self.bound_rule.kept_inputs.index(i)] = term
         return self.bound_rule.partials(gs, kept, self.needs, request)
+
+    def partial(self, i: int, g: Term) -> Any:
+        """What the rule gives input i alone."""
+        kept = [Term(self.dispatcher, handle) for handle in self.kept]
+        return next(self.bound_rule.partials([g], kept, 1 << i))[1]
+
+    def call(self, rule: Any, **given: Any) -> Any:
+        """Runs a tangent rule."""
+        return self.bound_rule.call(rule, [Term(self.dispatcher, handle) for handle in self.kept], given)
+
+    def is_operand(self, i: int) -> bool:
+        """Whether a gradient could reach input i. Any other input only steers the op."""
+        return bool(self.bound.differentiable_inputs >> i & 1) and self.bound_rule.has_partial(i)
 
     def request(self, gs: Sequence[Cotangent | None]) -> GradientRequest:
         positions = range(len(self.bound.inputs))

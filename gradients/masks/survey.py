@@ -1,6 +1,6 @@
 """Finds where on a path masks and pins can matter, from the ops alone, and computes just those pins."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.gradients.masks.step import Hazard, Mode, PathEntry, PathStep, Pin, Pinnable, is_ordinary
@@ -23,7 +23,7 @@ def starts_masks(step: PathEntry) -> bool:
 
 
 class Survey:
-    """The steps of one backward pass, by the key of their first output. It holds their pins until `close`."""
+    """The steps of one pass, by the key of their first output. It holds their pins until `close`."""
 
     def __init__(self, dispatcher: Dispatcher, mode: Mode) -> None:
         self.steps: dict[int, PathStep] = {}
@@ -31,6 +31,7 @@ class Survey:
         self._quiet = Dispatcher(dispatcher.backend)
         self._mode = mode
         self._pins: dict[int, Pin] = {}
+        self._pinnable: dict[int, Pinnable] = {}
 
     def take(
         self,
@@ -43,6 +44,17 @@ class Survey:
         yield from self._look_forward(path, sources)
         wanted: set[int] = set()
         yield from self._look_back(dict.fromkeys(targets, past_pole), wanted)
+        yield from self._find_pins(wanted)
+
+    def take_all(self, path: Sequence[PathEntry], sources: Mapping[int, Hazard]) -> Iterator[None]:
+        """For forward mode, which reads every pin. It traces, and a plan drops those that change nothing."""
+        yield from self._look_forward(path, sources)
+        yield from self._find_pins(self._pinnable.keys())
+
+    def pin(self, key: int) -> Pin | None:
+        return self._pins.get(key)
+
+    def _find_pins(self, wanted: Set[int]) -> Iterator[None]:
         for count, step in enumerate(self.steps.values(), 1):
             if count % _ENTRIES_PER_TURN == 0:
                 yield
@@ -57,7 +69,7 @@ class Survey:
                         mask.handle.hold()
 
     def _look_forward(self, path: Sequence[PathEntry], sources: Mapping[int, Hazard]) -> Iterator[None]:
-        hazards, pinnable = dict(sources), dict[int, Pinnable]()
+        hazards, pinnable = dict(sources), self._pinnable
         for count, on_path in enumerate(path, 1):
             if count % _ENTRIES_PER_TURN == 0:
                 yield
@@ -65,8 +77,6 @@ class Survey:
             self.steps[step.output_keys[0]] = step
             pattern = pattern_of(step.bound)
             own = pattern.hazard(step.bound, step.literals)
-            if own and self._mode is Mode.TRANSPOSED:  # its factors are slopes, of which nothing is known
-                own = Hazard.POLE
             step.upstream = {i: hazards.get(step.input_keys[i], Hazard.NONE) for i in step.moving}
             if self._mode is not Mode.UNMASKED:
                 worst = max([own, *step.upstream.values()])

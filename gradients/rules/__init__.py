@@ -1,9 +1,10 @@
-"""Gradient rules, built from ordinary ops so that they can be differentiated again."""
+"""Gradient and tangent rules, built from ordinary ops so that they can be differentiated again."""
 
 from tapewire.gradients.rules import (  # noqa: F401
     arrays,
     broadcasting,
     einsum,
+    graph_tangents,
     graphs,
     images,
     linalg,

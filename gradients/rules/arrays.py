@@ -9,7 +9,7 @@ from tapewire.executor.ops.notation import op
 from tapewire.executor.ops.record import OPS, BoundOp
 from tapewire.executor.ops.shapes import replaced
 from tapewire.executor.runtime.dispatcher import Term
-from tapewire.gradients.registry import AddInto, define
+from tapewire.gradients.registry import AddInto, define, define_tangent
 
 
 def with_zeros(gs: Sequence[Term | None], bound: BoundOp) -> list[Term]:
@@ -66,7 +66,9 @@ for _name in ("Reshape", "ExpandDims", "Squeeze"):
 for _op in OPS.values():
     if _op.updates:
         define(_op, _update)
+        define_tangent(_op, lambda ts, bound: ts[: len(bound.outputs)])
 define("IdentityN", lambda gs, i: gs[i])
+define_tangent("IdentityN", lambda ts: ts)
 define("CheckNumerics", lambda g, bound: op("CheckNumerics", g, message=f"gradient of {bound.attrs['message']}"))
 define("Transpose", _transpose)
 define("Slice", _slice)

@@ -12,6 +12,7 @@ from tapewire.executor.runtime.handles import Handle
 from tapewire.gradients.masks.algebra import Cotangent, Mask, either, masked
 from tapewire.gradients.masks.step import GradientRequest
 from tapewire.gradients.registry import define
+from tapewire.gradients.transforms.custom import custom_gradient_graph, custom_rules
 from tapewire.gradients.transforms.graphs import (
     MaybeCotangents,
     PartialGraph,
@@ -27,7 +28,7 @@ _REMEMBERED_COUNTS = 16
 
 
 def operands(inputs: Sequence[Term], gs: MaybeCotangents) -> list[Handle]:
-    """What a gradient graph takes."""
+    """What a gradient graph or a tangent graph takes."""
     return [*(x.handle for x in inputs), *filter(None, packed(gs))]
 
 
@@ -40,25 +41,24 @@ def shared_results(alternatives: Sequence[PartialGraph], request: GradientReques
 
 
 def _check_call(bound: BoundOp, present: Sequence[bool], needs: Sequence[bool]) -> None:
-    if bound.attrs["custom"]:
-        bound.attrs["custom"](bound.attrs["graph"], present, needs)
-    else:
+    if custom_gradient_graph(bound, present, needs) is None:
         gradient_graph(bound.attrs["graph"], GradientRequest.plain(present, needs))
 
 
 def _call(gs: MaybeCotangents, inputs: Sequence[Term], bound: BoundOp, request: GradientRequest) -> MaybeCotangents:
-    dispatcher, graph = inputs[0].dispatcher, bound.attrs["graph"]
-    if bound.attrs["custom"] is None:
-        return unpacked(dispatcher, gradient_graph(graph, request).call(dispatcher, operands(inputs, gs)))
-    given = [g for g in gs if g is not None]
-    custom: PartialGraph = bound.attrs["custom"](graph, request.present, request.needs)
+    dispatcher, given = inputs[0].dispatcher, [g for g in gs if g is not None]
+    if custom_rules(bound).checkpoint:  # as other tensors, so that the plan computes from them again, and only now
+        inputs = [op("_After", x, given[0].value) for x in inputs]
+    if (custom := custom_gradient_graph(bound, request.present, request.needs)) is None:
+        derived = gradient_graph(bound.attrs["graph"], request)
+        return unpacked(dispatcher, derived.call(dispatcher, operands(inputs, gs)))
     results = custom.call(dispatcher, [x.handle for x in (*inputs, *(g.value for g in given))])
     pairs = zip(results, request.upstream, strict=True)
-    return [_guessed(Term(dispatcher, found), given if hazard else ()) if found else None for found, hazard in pairs]
+    return [guessed(Term(dispatcher, found), given if hazard else ()) if found else None for found, hazard in pairs]
 
 
-def _guessed(result: Term, given: Sequence[Cotangent]) -> Cotangent:
-    """A custom gradient has no pattern. Its zero is taken as exact only where no unmasked gradient came in."""
+def guessed(result: Term, given: Sequence[Cotangent]) -> Cotangent:
+    """A custom rule has no pattern. Its zero is taken as exact only where no unmasked seed came in."""
     if not given or any(g.mask is True for g in given) or result.handle.spec.shards:
         return Cotangent(result)
     reached: Mask = result != 0

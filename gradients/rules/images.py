@@ -5,7 +5,7 @@ from typing import Any
 from tapewire.executor.ops.notation import op
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.dispatcher import Term
-from tapewire.gradients.registry import define
+from tapewire.gradients.registry import define, define_tangent
 
 
 def _moving(name: str, bound: BoundOp, *operands: Term, **shape: Any) -> Any:
@@ -19,6 +19,7 @@ define(
     lambda g, x, bound: _moving("_Conv2DFilter", bound, x, g, shape=bound.inputs[1].shape),
 )
 define("MaxPool", lambda g, x, out, bound: _moving("_MaxPoolScatter", bound, g, x, out))
+define_tangent("MaxPool", lambda t, x, out, bound: _moving("_MaxPoolGather", bound, t, x, out))
 define("AvgPool", lambda g, bound: _moving("_AvgPoolSpread", bound, g, shape=bound.inputs[0].shape))
 
 define(

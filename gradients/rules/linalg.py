@@ -6,7 +6,7 @@ from typing import Any
 from tapewire.executor.ops.notation import op
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.dispatcher import Term
-from tapewire.gradients.registry import define
+from tapewire.gradients.registry import define, define_tangent
 
 
 def _product(a: Term, b: Term, flip_a: bool = False, flip_b: bool = False) -> Any:
@@ -45,6 +45,22 @@ def _log_determinant(gs: Sequence[Term | None], x: Term) -> Any:
     return None if gs[1] is None else gs[1].reshape(*gs[1].shape, 1, 1) * op("_LogDeterminantSlope", x)
 
 
+def _cholesky_tangent(t: Term, out: Term) -> Any:
+    """As in the gradient, the tangent counts by its symmetric part."""
+    half = op("MatrixTriangularSolve", out, (t + _transposed(t)) * 0.5)
+    return _product(out, op("_Triangle", op("MatrixTriangularSolve", out, _transposed(half)), lower=True, diagonal=0.5))
+
+
+def _solve_tangent(ts: Sequence[Term | None], x: Term, out: Term, bound: BoundOp) -> Any:
+    of_matrix, of_rhs = ts
+    if of_matrix is not None:
+        if "lower" in bound.attrs:
+            of_matrix = op("_Triangle", of_matrix, lower=bound.attrs["lower"])
+        shift = _product(of_matrix, out, flip_a=bound.attrs["adjoint"])
+        of_rhs = -shift if of_rhs is None else of_rhs - shift
+    return op(bound.op.name, x, of_rhs, **bound.attrs)
+
+
 define("Cholesky", _cholesky)
 define("MatrixInverse", lambda g, out, bound: _inverse(g, out, bound.attrs["adjoint"]))
 define("MatrixSolve", _solve)
@@ -53,3 +69,7 @@ define("LogMatrixDeterminant", _log_determinant)
 
 define("_LogDeterminantSlope", lambda g, out: _inverse(g, out, True))
 define("_Triangle", lambda g, bound: op("_Triangle", g, **bound.attrs))
+
+define_tangent("Cholesky", _cholesky_tangent)
+define_tangent("MatrixSolve", _solve_tangent)
+define_tangent("MatrixTriangularSolve", _solve_tangent)

@@ -7,7 +7,7 @@ from typing import Any
 from tapewire.executor.ops.notation import op
 from tapewire.executor.runtime.dispatcher import Term
 from tapewire.gradients.masks.algebra import masked
-from tapewire.gradients.registry import define
+from tapewire.gradients.registry import define, define_tangent
 
 Gradients = Sequence[Term | None]
 
@@ -21,6 +21,15 @@ def _softmax(g: Term, x: Term, out: Term) -> Any:
     relative = op("_Recenter", masked(g, x != -math.inf), out)
     # Where a row is masked, a second derivative must find zeros here, whatever the row holds.
     return (relative - masked(_row_sums(relative * out), op("Any", relative != 0, axis=-1, keep_dims=True))) * out
+
+
+def _softmax_tangent(t: Term, out: Term) -> Any:
+    return _less_mean(t, out) * out
+
+
+def _less_mean(t: Term, probabilities: Term) -> Any:
+    relative = op("_Recenter", t, probabilities)
+    return relative - _row_sums(relative * probabilities)
 
 
 def _log_softmax(g: Term, x: Term) -> Any:
@@ -54,6 +63,8 @@ define("BiasAdd", lambda g: g, keeps_data=True)
 define("BiasAddGrad", lambda g, bound: op("BroadcastTo", g, shape=bound.inputs[0].shape))
 define("Softmax", _softmax)
 define("LogSoftmax", _log_softmax)
+define_tangent("Softmax", _softmax_tangent)
+define_tangent("LogSoftmax", lambda t, x: _less_mean(t, op("Softmax", x)))
 define("SoftmaxCrossEntropyWithLogits", _dense_logits, _dense_labels)
 define(
     "SparseSoftmaxCrossEntropyWithLogits",

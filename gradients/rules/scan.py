@@ -38,7 +38,7 @@ class _Reversal:
         self.threaded = self.carried + self.summed
         # A carry comes from the turn before, and so from everything.
         own = Hazard.NONE if request.mode is Mode.UNMASKED else hazard_of(self.body)
-        worst = max([Hazard.POLE if own and request.mode is Mode.TRANSPOSED else own, *request.upstream])
+        worst = max([own, *request.upstream])
         positions = range(len(self.specs))
         self.request = request._replace(
             needs=tuple(i in self.threaded or i in self.stacked for i in positions),

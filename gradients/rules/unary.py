@@ -8,7 +8,7 @@ import numpy as np
 from tapewire.executor.ops.notation import op
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.dispatcher import Term
-from tapewire.gradients.registry import define
+from tapewire.gradients.registry import define, define_tangent
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
@@ -72,6 +72,7 @@ define("Relu6", lambda g, out: op("SelectV2", (out > 0) & (out < 6), g, 0))
 define("Elu", lambda g, x: g * op("Exp", op("SelectV2", x > 0, 0, x)))
 define("LeakyRelu", lambda g, x, bound: op("SelectV2", x > 0, g, op("_Weighted", g, bound.attrs["alpha"])))
 define("Cast", lambda g, bound: g.astype(bound.inputs[0].dtype))
+define_tangent("Cast", lambda t, bound: t.astype(bound.outputs[0].dtype))
 
 define("_Polynomial", _polynomial)
 define("_LogCosh", lambda g, x: g * op("Tanh", x))

@@ -19,6 +19,19 @@ MaybeHandles = Sequence[Handle | None]
 MaybeCotangents = Sequence[Cotangent | None]
 
 
+def replayed(
+    tracer: Tracer, graph: Graph, inputs: Sequence[Handle], watched: Sequence[bool]
+) -> tuple[GradientTape, list[Handle], list[Handle]]:
+    """A tape of the graph's ops traced again, its inputs as the tape knows them, and its outputs.
+
+    Where a plan holds both copies of the ops, it keeps one.
+    """
+    tape, plain = GradientTape(), Dispatcher(tracer)
+    inputs = [plain.op("Identity", handle) for handle in inputs]
+    tape.seen.update((x.key, True) for x, here in zip(inputs, watched, strict=True) if here)
+    return tape, inputs, graph.replay(Dispatcher(tracer, [tape]), inputs)
+
+
 def pull_back(
     tracer: Tracer,
     graph: Graph,
@@ -27,20 +40,14 @@ def pull_back(
     request: GradientRequest,
     totals: Mapping[int, Cotangent] | None = None,
 ) -> list[Cotangent | None]:
-    """The gradient of each needed input, added to its entry in `totals` if it has one.
-
-    The forward ops are traced again. Where a plan holds both copies, it keeps one.
-    """
-    tape, plain = GradientTape(), Dispatcher(tracer)
-    inputs = [plain.op("Identity", handle) for handle in inputs]
+    """The gradient of each needed input, added to its entry in `totals` if it has one."""
+    tape, inputs, outputs = replayed(tracer, graph, inputs, request.needs)
     sources = {
         x.key: hazard for x, needed, hazard in zip(inputs, request.needs, request.upstream, strict=True) if needed
     }
-    tape.seen.update(dict.fromkeys(sources, True))
-    outputs = graph.replay(Dispatcher(tracer, [tape]), inputs)
     seeds = [(inputs[i].key, total) for i, total in (totals or {}).items()]
     seeds += [(y.key, g) for y, g in zip(outputs, gradients, strict=True) if g is not None]
-    found = cotangents(plain, tape.entries, seeds, sources, request.mode, request.past_pole)
+    found = cotangents(Dispatcher(tracer), tape.entries, seeds, sources, request.mode, request.past_pole)
     return [found.get(x.key) for x in inputs]
 
 
@@ -64,7 +71,7 @@ def spread(handles: Sequence[Handle], present: Sequence[bool]) -> list[Handle | 
 
 
 def packed(gradients: MaybeCotangents) -> list[Handle | None]:
-    """How cotangents enter and leave a graph: all the values, then all the masks, each in its value's shape."""
+    """How derivatives enter and leave a graph: all the values, then all the masks, each in its value's shape."""
     values = [g and g.value.handle for g in gradients]
     return values + [
         None if g is None or g.mask is True else in_full(g.mask, g.value.handle.spec, g.value.dispatcher).handle
@@ -99,7 +106,7 @@ def gradient_graph(graph: Graph, request: GradientRequest) -> PartialGraph:
 
 
 def filled(sparse: PartialGraph, specs: Sequence[Spec], present: Sequence[bool]) -> Graph:
-    """A gradient graph, of inputs with these specs, that gives just the packed results in `present`."""
+    """A graph of derivatives for tensors with these specs, that gives just the packed results in `present`."""
     if list(sparse.present) == list(present):
         return sparse.graph
     tracer = Tracer()

@@ -1,29 +1,37 @@
-"""Forward mode, Jacobians and Hessians, from a tape's entries.
+"""Jacobians, Hessians and their products with vectors, from a tape's entries.
 
-A backward pass is linear in its seeds. Traced once, it is a graph that gives any row of the Jacobian;
-its own gradient with respect to the seeds gives any column, and that is forward mode.
+A pass along the tape, traced once, is a graph that is linear in its seeds. Mapped over the unit vectors, a backward
+pass gives a Jacobian's rows, and a forward pass its columns.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tapewire.executor.ir.graph import Tracer
-from tapewire.executor.ops.connectivity import Entry, OpLog
-from tapewire.executor.ops.notation import op
+from tapewire.executor.compiler.passes.interleave import INTERLEAVED
+from tapewire.executor.ir.graph import Graph, Tracer, subgraphs
+from tapewire.executor.ir.graph_ops import COUNT, COUNTED, SCAN, WHILE
+from tapewire.executor.ops.connectivity import OpLog
+from tapewire.executor.ops.notes import cached_in_notes
 from tapewire.executor.ops.parallel import require_readable
 from tapewire.executor.ops.spec import Spec
 from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.executor.runtime.handles import Handle
 from tapewire.gradients.backward import backward, given, ones
-from tapewire.gradients.masks.step import GradientRequest, Mode
+from tapewire.gradients.forward.walk import tangents
+from tapewire.gradients.masks.step import Mode
 from tapewire.gradients.tape import GradientTape
-from tapewire.gradients.transforms.graphs import PartialGraph, gradient_graph, packed, scan, spread
-from tapewire.gradients.transforms.linearity import is_transposable, require_transposable
+from tapewire.gradients.transforms.batching.batcher import Batchable
+from tapewire.gradients.transforms.batching.chunks import mapped
+from tapewire.gradients.transforms.custom import NotLinearError
+from tapewire.gradients.transforms.graphs import PartialGraph, spread
+from tapewire.wire.pauses import paced
 
 Handles = Sequence[Handle]
 MaybeHandles = list[Handle | None]
-_FEW_TARGETS = 16
+# A seed of its own costs a trace and perhaps a loop, but its pass leaves out all the ops that it does not reach.
+_FEW_SEEDS, _SMALL_SEED = 8, 256
 _TARGET_OR_SOURCE = "the target or a source of a Jacobian or a Hessian"
 
 
@@ -34,127 +42,79 @@ class _LinearMap(NamedTuple):
     fixed: Handles
 
 
-def _reverse(entries: Sequence[Entry], targets: Handles, sources: Handles, mode: Mode) -> _LinearMap:
-    tracer = Tracer()
-    dispatcher = Dispatcher(tracer)
-    seeds = [(target.key, tracer.placeholder(target.spec)) for target in targets]
-    floats = [(key, given(dispatcher, seed, mode)) for key, seed in seeds if seed.spec.is_float]
-    found = backward(dispatcher, entries, floats, [source.key for source in sources], mode)
-    return _LinearMap(PartialGraph.of(tracer, found), tracer.captured)
-
-
-def _forward(reverse: _LinearMap, moving: Sequence[int], mode: Mode) -> _LinearMap:
-    """From tangents of the sources at the positions `moving`, in ascending order, to those of the targets."""
-    graph, connected = reverse.graph
-    seeds = graph.input_specs[: len(graph.inputs) - len(reverse.fixed)]
-    positions = [i for i, here in enumerate(connected) if here]
-    present = [i in moving for i in positions]
-    request = GradientRequest.plain(present, [spec.is_float for spec in seeds] + [False] * len(reverse.fixed), mode)
-    if mode is Mode.MASKED:
-        request = request._replace(masked=request.present, mode=Mode.TRANSPOSED)
-    tracer = Tracer()
-    dispatcher = Dispatcher(tracer)
-    tangents = [given(dispatcher, tracer.placeholder(graph.output_specs[positions.index(i)]), mode) for i in moving]
-    # Any seeds would do, as the graph is linear in them. Ones mask nothing.
-    inputs = [*(dispatcher.full(spec, 1) for spec in seeds), *reverse.fixed, *filter(None, packed(tangents))]
-    found = gradient_graph(graph, request).call(dispatcher, inputs)
-    return _LinearMap(PartialGraph.of(tracer, found[: len(seeds)]), tracer.captured)
-
-
-def _on_every_unit(dispatcher: Dispatcher, linear: _LinearMap, seed: Spec) -> MaybeHandles:
-    """The results for each unit seed in turn, stacked along a new first axis."""
-    graph, present = linear.graph
-    if seed.size == 1:
-        results = linear.graph.call(dispatcher, [dispatcher.full(seed, 1), *linear.fixed])
-        return [result and dispatcher.op("ExpandDims", result, axis=0) for result in results]
-    positions = Term(dispatcher, dispatcher.op("Range", limit=seed.size, dtype="int64"))
-    units = (op("ExpandDims", positions, axis=1) == positions).astype(seed.dtype).reshape((seed.size, *seed.shape))
-    return spread(scan(dispatcher, graph, [units.handle, *linear.fixed], 0, 1, seed.size), present)
-
-
 class Differentiator(NamedTuple):
     """Issues the ops of each kind of derivative from one tape's entries, through a dispatcher that traces."""
 
     dispatcher: Dispatcher
     tape: OpLog
     mode: Mode
+    # The most that a batch of passes may take.
+    chunk_bytes: int
 
     def gradient(self, targets: Handles, sources: Handles) -> MaybeHandles:
         seeds = [(target.key, ones(self.dispatcher, target)) for target in targets if target.spec.is_float]
         return backward(self.dispatcher, self.tape.entries, seeds, [source.key for source in sources], self.mode)
 
-    def jvp(self, targets: Handles, sources: Handles, tangents: Handles) -> MaybeHandles:
-        reverse = _reverse(self.tape.entries, targets, sources, self.mode)
-        require_transposable(self.tape.entries, targets, sources)
-        moving = [i for i, connected in enumerate(reverse.graph.present) if connected]
-        forward = _forward(reverse, moving, self.mode)
-        return forward.graph.call(self.dispatcher, [*(tangents[i] for i in moving), *forward.fixed])
+    def jvp(self, targets: Handles, sources: Handles, directions: Handles) -> MaybeHandles:
+        forward = self._forward(targets, sources, sources)
+        forward.graph.graph.notes[INTERLEAVED] = True
+        return forward.graph.call(self.dispatcher, [*directions, *forward.fixed])
+
+    def allows_forward(self, targets: Handles, sources: Handles) -> bool:
+        try:
+            self._forward(targets, sources, sources)
+        except NotLinearError:
+            return False
+        return True
+
+    def pushforwards(self, targets: Handles, sources: Handles, directions: Handles) -> MaybeHandles:
+        """The targets' tangents for many of the sources'. All are stacked along a new first axis."""
+        return self._on_each(self._forward(targets, sources, sources), directions)
+
+    def pullbacks(self, targets: Handles, sources: Handles, weights: Handles) -> MaybeHandles:
+        """The sources' gradients for many of the targets'. All are stacked along a new first axis."""
+        return self._on_each(self._reverse(targets, sources), weights)
 
     def jacobian(self, target: Handle, sources: Handles, direction: str) -> MaybeHandles:
         require_readable(_TARGET_OR_SOURCE, *(x.spec for x in (target, *sources)))
-        dispatcher, entries = self.dispatcher, self.tape.entries
-        reverse = _reverse(entries, [target], sources, self.mode)
-        moving = [i for i, connected in enumerate(reverse.graph.present) if connected]
-        # A column costs somewhat more than a row.
-        few_rows = target.spec.size <= 1.5 * sum(sources[i].spec.size for i in moving)
-        if direction == "auto":
-            direction = "reverse" if few_rows or not is_transposable(entries, [target], sources) else "forward"
-        if direction == "reverse":
-            blocks = _on_every_unit(dispatcher, reverse, target.spec)
-        else:
-            require_transposable(entries, [target], sources)
-            blocks = [None] * len(sources)
-            for i in moving:
-                spec = sources[i].spec
-                (columns,) = _on_every_unit(dispatcher, _forward(reverse, [i], self.mode), spec)
-                if columns is not None:
-                    flat = dispatcher.op("Reshape", columns, shape=(spec.size, target.spec.size))
-                    blocks[i] = dispatcher.op("Cast", dispatcher.op("Transpose", flat), dtype=spec.dtype_name)
-        return [
-            block and dispatcher.op("Reshape", block, shape=target.spec.shape + source.spec.shape)
-            for block, source in zip(blocks, sources, strict=True)
-        ]
+        reverse = self._reverse([target], sources)
+        moving = list(itertools.compress(sources, reverse.graph.present))
+        if direction == "forward" or (direction == "auto" and sum(x.spec.size for x in moving) < target.spec.size):
+            try:
+                columns = iter(self._columns(target, sources, moving, _has_loop(reverse.graph.graph)))
+                return [next(columns) if here else None for here in reverse.graph.present]
+            except NotLinearError:
+                if direction == "forward":
+                    raise
+        (rows,) = self._on_every_unit(reverse)
+        return [block and self._shaped(block, target, source) for block, source in zip(rows, sources, strict=True)]
 
     def hessian(self, target: Handle, sources: Handles) -> MaybeHandles:
         """Block (a, b) is at a * len(sources) + b. It is null only if a source has no gradient at all."""
         require_readable(_TARGET_OR_SOURCE, *(x.spec for x in (target, *sources)))
         blocks: MaybeHandles = []
-        with self._recorded_gradient(target, sources) as (gradients, second):
-            rows = iter(second._jacobians(list(filter(None, gradients)), sources))
+        with self.recorded_gradient(target, sources) as (gradients, second):
+            loops = any(map(_has_loop, (graph for entry in self.tape.entries for graph in subgraphs(entry.bound))))
+            rows = second._by_groups(list(filter(None, gradients)), loops, lambda some: second._reverse(some, sources))
             for a, gradient in zip(sources, gradients, strict=True):
-                row = next(rows) if gradient else [None] * len(sources)
-                for b, other, block in zip(sources, gradients, row, strict=True):
+                row = rows.pop(0) if gradient else [None] * len(sources)
+                for b, other, block in paced(zip(sources, gradients, row, strict=True)):
+                    found = block and self._shaped(block, a, b)
                     zeros = b.spec.with_shape(a.spec.shape + b.spec.shape)
-                    blocks.append(gradient and other and (block or self.dispatcher.full(zeros, 0)))
+                    blocks.append(gradient and other and (found or self.dispatcher.full(zeros, 0)))
         return blocks
 
-    def hvp(self, target: Handle, sources: Handles, moved: Handles, tangents: Handles) -> MaybeHandles:
-        """How the sources' gradients change as the tensors in `moved` go along their tangents."""
-        with self._recorded_gradient(target, [*sources, *moved]) as (gradients, second):
-            pairs = zip(gradients[len(sources) :], tangents, strict=True)
+    def hvp(self, target: Handle, sources: Handles, moved: Handles, directions: Handles) -> MaybeHandles:
+        """How the sources' gradients change as the tensors in `moved` go along their directions."""
+        with self.recorded_gradient(target, [*sources, *moved]) as (gradients, second):
+            pairs = zip(gradients[len(sources) :], directions, strict=True)
             seeds = [(g.key, given(self.dispatcher, tangent, self.mode)) for g, tangent in pairs if g]
             found = backward(self.dispatcher, second.tape.entries, seeds, [s.key for s in sources], self.mode)
         triples = zip(gradients, found, sources, strict=False)
         return [gradient and (product or self.dispatcher.full(x.spec, 0)) for gradient, product, x in triples]
 
-    def _jacobians(self, targets: Handles, sources: Handles) -> list[MaybeHandles]:
-        """A row of blocks for each target. Many scalars go as one vector, whose backward pass is traced just once."""
-        specs = {x.spec for x in targets}
-        if len(targets) <= _FEW_TARGETS or len(specs) > 1 or targets[0].spec.rank:
-            return [self.jacobian(target, sources, "reverse") for target in targets]
-        packing = GradientTape()
-        for target in targets:
-            packing.watch(target)
-        vector = Dispatcher(self.dispatcher.backend, [packing]).op("Pack", *targets)
-        joined = self._replace(tape=OpLog(self.tape.entries + packing.entries))
-        columns = [
-            [x.handle for x in op("Unpack", Term(self.dispatcher, block))] if block else [None] * len(targets)
-            for block in joined.jacobian(vector, sources, "reverse")
-        ]
-        return [list(row) for row in zip(*columns, strict=True)]
-
     @contextmanager
-    def _recorded_gradient(self, target: Handle, sources: Handles) -> Iterator[tuple[MaybeHandles, "Differentiator"]]:
+    def recorded_gradient(self, target: Handle, sources: Handles) -> Iterator[tuple[MaybeHandles, "Differentiator"]]:
         """A scalar's gradients, and what differentiates them: the tape, continued through their computation."""
         continued = GradientTape()
         continued.seen = self.tape.seen.copy()
@@ -165,3 +125,84 @@ class Differentiator(NamedTuple):
             yield found, self._replace(tape=OpLog(self.tape.entries + continued.entries))
         finally:
             continued.close()
+
+    def _reverse(self, targets: Handles, sources: Handles) -> _LinearMap:
+        tracer = Tracer()
+        dispatcher = Dispatcher(tracer)
+        seeds = [(target.key, tracer.placeholder(target.spec)) for target in targets]
+        floats = [(key, given(dispatcher, seed, self.mode)) for key, seed in seeds if seed.spec.is_float]
+        found = backward(dispatcher, self.tape.entries, floats, [source.key for source in sources], self.mode)
+        return _LinearMap(PartialGraph.of(tracer, found), tracer.captured)
+
+    def _forward(self, targets: Handles, sources: Handles, moving: Handles) -> _LinearMap:
+        """From the tangents of those sources that are `moving`."""
+        tracer = Tracer()
+        dispatcher = Dispatcher(tracer)
+        seeds = [(source.key, tracer.placeholder(source.spec)) for source in moving]
+        floats = [(key, given(dispatcher, seed, self.mode)) for key, seed in seeds if seed.spec.is_float]
+        keys = [target.key for target in targets]
+        found = tangents(dispatcher, self.tape.entries, floats, [x.key for x in sources], keys, self.mode)
+        results = [found[key].value.handle if key in found else None for key in keys]
+        return _LinearMap(PartialGraph.of(tracer, results), tracer.captured)
+
+    def _columns(self, target: Handle, sources: Handles, moving: Handles, loops: bool) -> MaybeHandles:
+        def block(columns: Handle | None, source: Handle) -> Handle:
+            if columns is None:
+                return self.dispatcher.full(source.spec.with_shape(target.spec.shape + source.spec.shape), 0)
+            flat = Term(self.dispatcher, columns).reshape(source.spec.size, target.spec.size)
+            return self._shaped(flat.T.astype(source.spec.dtype).handle, target, source)
+
+        found = self._by_groups(moving, loops, lambda some: self._forward([target], sources, some))
+        return [block(columns, source) for (columns,), source in zip(found, moving, strict=True)]
+
+    def _shaped(self, block: Handle, target: Handle, source: Handle) -> Handle:
+        return self.dispatcher.op("Reshape", block, shape=target.spec.shape + source.spec.shape)
+
+    def _by_groups(self, seeded: Handles, loops: bool, linear: Callable[[Handles], _LinearMap]) -> list[MaybeHandles]:
+        """For each seeded tensor, the results for its unit vectors. Small ones may share a pass."""
+        small = [i for i, x in enumerate(seeded) if x.spec.size <= _SMALL_SEED]
+        together = small if loops or len(small) > _FEW_SEEDS else []
+        groups = [together, *([i] for i in sorted(set(range(len(seeded))).difference(together)))]
+        maps = [(group, linear([seeded[i] for i in group])) for group in groups if group]
+        found = {i: results for group, one in maps for i, results in zip(group, self._on_every_unit(one), strict=True)}
+        return [found[i] for i in range(len(seeded))]
+
+    def _on_each(self, linear: _LinearMap, seeds: Handles) -> MaybeHandles:
+        inputs = [*(Batchable(x, True) for x in seeds), *(Batchable(x, False) for x in linear.fixed)]
+        return spread(mapped(self.dispatcher, linear.graph.graph, inputs, self.chunk_bytes), linear.graph.present)
+
+    def _on_every_unit(self, linear: _LinearMap) -> list[MaybeHandles]:
+        """For each seed, the results for its unit vectors in turn, stacked along a new first axis."""
+        dispatcher, (graph, present) = self.dispatcher, linear.graph
+        seeds = graph.input_specs[: len(graph.inputs) - len(linear.fixed)]
+        starts = list(itertools.accumulate((seed.size for seed in seeds), initial=0))
+        if len(seeds) == 1 == starts[-1]:
+            results = linear.graph.call(dispatcher, [dispatcher.full(seeds[0], 1), *linear.fixed])
+            return [[result and dispatcher.op("ExpandDims", result, axis=0) for result in results]]
+        by_position = linear._replace(graph=PartialGraph(_from_position(graph, seeds, starts), present))
+        results = self._on_each(by_position, [dispatcher.op("Range", limit=starts[-1], dtype="int64")])
+        return [
+            [result and Term(dispatcher, result)[start:end].handle for result in results] if len(seeds) > 1 else results
+            for start, end in itertools.pairwise(starts)
+        ]
+
+
+def _from_position(graph: Graph, seeds: Sequence[Spec], starts: Sequence[int]) -> Graph:
+    """Takes, in place of the seeds, the position of a single 1 among all their elements. So no identity is stored."""
+    tracer = Tracer()
+    dispatcher = Dispatcher(tracer)
+    position = Term(dispatcher, tracer.placeholder(COUNT))
+    inputs = [tracer.placeholder(spec) for spec in graph.input_specs[len(seeds) :]]
+    units = [
+        (position._op("Range", (), {"start": start, "limit": start + seed.size, "dtype": "int64"}) == position)
+        .astype(seed.dtype)
+        .reshape(seed.shape)
+        for seed, start in zip(seeds, starts, strict=False)
+    ]
+    return tracer.graph(graph.replay(dispatcher, [*(unit.handle for unit in units), *inputs]))
+
+
+@cached_in_notes
+def _has_loop(graph: Graph) -> bool:
+    bounds = (step.bound for step in paced(graph.steps) if step.bound.op.runs_graphs)
+    return any(bound.op in (SCAN, WHILE, COUNTED) or any(map(_has_loop, subgraphs(bound))) for bound in bounds)

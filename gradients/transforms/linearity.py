@@ -1,19 +1,15 @@
-"""Whether forward mode can be had by transposing a backward pass, which must then be linear in its seeds.
+"""Whether a custom rule is linear in its seeds, as it must be to serve the other mode.
 
-The rules of ops are. A custom gradient need not be: it may clip its seed, or iterate until it has converged.
+It need not be: a custom gradient may clip its seed, or iterate until it has converged.
 """
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tapewire.executor.ir.graph import Graph, subgraphs
 from tapewire.executor.ir.graph_ops import CALL, COUNTED, IF, SCAN, WHILE
-from tapewire.executor.ops.connectivity import Entry, upstream
 from tapewire.executor.ops.record import BoundOp
-from tapewire.executor.runtime.handles import Handle
-from tapewire.gradients.backward import find_path, run_through
-from tapewire.gradients.registry import bind_rule, flags
-from tapewire.wire.errors import UnimplementedError
+from tapewire.gradients.registry import bind_rule
 
 _IGNORE_VALUES = frozenset(["ZerosLike", "OnesLike", "Shape", "Size", "Rank", "_Done"])
 _LINEAR_IN_SECOND = frozenset(["MatrixSolve", "MatrixTriangularSolve"])
@@ -30,44 +26,9 @@ class _Dependence(enum.IntEnum):
 _States = Sequence[_Dependence]
 
 
-def is_transposable(entries: Sequence[Entry], targets: Sequence[Handle], sources: Sequence[Handle]) -> bool:
-    keys = [target.key for target in targets]
-    path = run_through(find_path(entries, keys, [source.key for source in sources]))
-    reached = upstream([step.entry for step in path], keys)
-    return all(
-        _has_linear_rule(step.entry.bound, flags(step.needs, len(step.entry.inputs)))
-        for step in path
-        if step.entry.bound.op.runs_graphs and not reached.isdisjoint(step.entry.outputs)
-    )
-
-
-def require_transposable(entries: Sequence[Entry], targets: Sequence[Handle], sources: Sequence[Handle]) -> None:
-    if not is_transposable(entries, targets, sources):
-        raise UnimplementedError(
-            "forward mode cannot pass through a custom gradient that is not linear in its output gradients, such as "
-            "one that clips them or iterates until it converges; ask for a gradient, or a Jacobian in reverse mode."
-        )
-
-
-def _has_linear_rule(bound: BoundOp, needs: Sequence[bool]) -> bool:
-    if bound.op.mapped:
-        return all(_has_linear_rule(inner, needs) for inner in bound.attrs["bound_ops"] if inner.op.runs_graphs)
-    if bound.op is CALL and bound.attrs["custom"]:
-        present = [spec.is_float for spec in bound.outputs]
-        rule: Graph = bound.attrs["custom"](bound.attrs["graph"], present, needs).graph
-        seeds = [_Dependence(i >= len(bound.inputs)) for i in range(len(rule.inputs))]
-        return _Dependence.OTHER not in _through(rule, seeds)
-    return all(
-        _has_linear_rule(inner, flags(inner.differentiable_inputs, len(inner.inputs)))
-        for inner in _routines_within(bound)
-    )
-
-
-def _routines_within(bound: BoundOp) -> Iterator[BoundOp]:
-    for graph in [bound.attrs["family"](1)] if bound.op is COUNTED else subgraphs(bound):
-        yield from dict.fromkeys(
-            step.bound for step in graph.steps if step.bound.op.runs_graphs and step.bound.differentiable_inputs
-        )
+def is_linear(graph: Graph, seeds: Sequence[bool]) -> bool:
+    """In the inputs that `seeds` marks."""
+    return _Dependence.OTHER not in _through(graph, list(map(_Dependence, seeds)))
 
 
 def _through(graph: Graph, inputs: _States) -> list[_Dependence]:

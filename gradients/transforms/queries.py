@@ -34,9 +34,9 @@ class DerivativeQuery(NamedTuple):
             return [b.spec.with_shape(a.spec.shape + b.spec.shape) for a in leading for b in self.sources]
         return [x.spec for x in (self.targets if self.kind == "jvp" else self.sources)]
 
-    def trace(self, dispatcher: Dispatcher, mode: Mode = Mode.MASKED) -> list[Handle | None]:
+    def trace(self, dispatcher: Dispatcher, chunk_bytes: int, mode: Mode = Mode.MASKED) -> list[Handle | None]:
         """Issues the ops of the answers, through a dispatcher that traces."""
-        of_tape, targets, sources = Differentiator(dispatcher, self.tape, mode), self.targets, self.sources
+        of_tape, targets, sources = Differentiator(dispatcher, self.tape, mode, chunk_bytes), self.targets, self.sources
         match self.kind:
             case "gradient":
                 return of_tape.gradient(targets, sources)

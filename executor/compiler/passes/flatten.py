@@ -65,6 +65,8 @@ def _step(ops: Dispatcher, bound: BoundOp, inputs: list[Shards]) -> Sequence[Sha
     match bound.op.name:
         case "Identity":
             return inputs
+        case "_After":
+            return [[ops.op("_After", x, inputs[1][k % len(inputs[1])]) for k, x in enumerate(inputs[0])]]
         case "ParallelPack":
             return [_placed(ops, flat)]
         case "ParallelUnpack":

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tapewire.executor.compiler.passes.interleave import INTERLEAVED, interleaved
 from tapewire.executor.ir.graph import STEP_BYTES, STEP_IN_PROGRESS_BYTES, Graph, Step
 from tapewire.executor.ir.graph_ops import CALL, IF, SCAN, bind_if, bind_scan
 from tapewire.executor.ops.binding import bind_op
@@ -37,6 +38,8 @@ def simplified(graph: Graph) -> Graph:
     with np.errstate(all="ignore"):
         outputs = simplifier.inline(graph, inputs)
     steps = _live_steps(simplifier.steps, outputs)
+    if simplifier.early:
+        steps = interleaved(steps, simplifier.early)
     used = {slot for step in paced(steps) for slot in step.inputs}.union(outputs)
     constants = {slot: array for slot, array in simplifier.constants.items() if slot in used}
     footprint = Footprint(
@@ -65,6 +68,7 @@ class _Simplifier:
         # What each BroadcastTo was made from: an elementwise op can read that instead.
         self._narrow: dict[int, int] = {}
         self._folded_bytes = 0
+        self.early: set[int] = set()
         self._footprint = Footprint()
 
     def slot(self, spec: Spec) -> int:
@@ -74,10 +78,12 @@ class _Simplifier:
         return len(self.specs) - 1
 
     def inline(self, graph: Graph, inputs: Sequence[int]) -> list[int]:
-        slots = dict(zip(graph.inputs, inputs, strict=True))
+        slots, first = dict(zip(graph.inputs, inputs, strict=True)), len(self.specs)
         slots |= {slot: self._constant(graph.specs[slot], array) for slot, array in graph.constants.items()}
         for bound, reads, writes in graph.steps:
             slots.update(zip(writes, self._add(bound, [slots[slot] for slot in reads]), strict=True))
+        if INTERLEAVED in graph.notes:
+            self.early.update(range(first, len(self.specs)))
         return [slots[slot] for slot in graph.outputs]
 
     def _constant(self, spec: Spec, array: Array) -> int:

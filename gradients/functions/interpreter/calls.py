@@ -1,4 +1,4 @@
-"""Resolves a Call, If, While or Scan command to a function and its arguments."""
+"""Resolves a Call, If, While, Scan or Map command to a function and its arguments."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +11,19 @@ from tapewire.executor.ops.record import OpDef
 from tapewire.executor.ops.spec import spec_of
 from tapewire.executor.runtime.handles import CONSTANT_KEY, Handle
 from tapewire.gradients.functions.control import IfFunction, ScanFunction, WhileFunction
+from tapewire.gradients.functions.mapping import MapFunction
 from tapewire.gradients.functions.tracing import Traceable
 from tapewire.wire.dtypes import BOOL, DTYPES
 from tapewire.wire.errors import TapewireError
 from tapewire.wire.json.literals import is_boolean, read_literal
 from tapewire.wire.json.parsing import as_literal
+
+_BUILT_ON_FUNCTIONS: dict[str, Callable[..., Traceable]] = {
+    "If": IfFunction,
+    "While": WhileFunction,
+    "Scan": ScanFunction,
+    "Map": MapFunction,
+}
 
 
 def callee(op: OpDef, raw_attrs: Mapping[str, Any], find: Callable[[str], Traceable]) -> Traceable:
@@ -29,8 +37,7 @@ def callee(op: OpDef, raw_attrs: Mapping[str, Any], find: Callable[[str], Tracea
     first: Traceable = parts[0]
     if op.name == "Call":
         return first
-    build: Callable[..., Traceable] = {"If": IfFunction, "While": WhileFunction, "Scan": ScanFunction}[op.name]
-    return first.derived(build, *parts[1:])
+    return first.derived(_BUILT_ON_FUNCTIONS[op.name], *parts[1:])
 
 
 def arguments_for(function: Traceable, operands: Sequence[Any]) -> list[Handle]:

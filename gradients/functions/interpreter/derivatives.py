@@ -156,7 +156,7 @@ def _traced(
         query = query._replace(moved=sources, tangents=tangents)
     elif isinstance(command, commands.Jacobian):
         query = query._replace(direction=command.mode)
-    graph = PartialGraph.of(tracer, query.trace(inner))
+    graph = PartialGraph.of(tracer, query.trace(inner, interpreter.environment.chunk_bytes))
     interpreter.dispatcher.backend.admit(bind_call(graph.graph), [], interpreter.names.held_by(ids))
     found = graph.call(interpreter.dispatcher, tracer.captured)
     for handle in filter(None, found):

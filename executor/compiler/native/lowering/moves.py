@@ -26,9 +26,17 @@ def _ranges(shape: Shape, index: tuple[slice, ...]) -> list[range]:
     return [range(size)[index[axis]] if axis < len(index) else range(size) for axis, size in enumerate(shape)]
 
 
-@rule("Identity", "StopGradient", "_After", "Reshape", "ExpandDims", "Squeeze", moves=True)
+@rule("Identity", "StopGradient", "Reshape", "ExpandDims", "Squeeze", moves=True)
 def _same(b: Builder, bound: BoundOp, x: LazyTensor, *others: LazyTensor) -> LazyTensor:
     return x
+
+
+@rule("_After", moves=True)
+def _after(b: Builder, bound: BoundOp, x: LazyTensor, other: LazyTensor) -> LazyTensor:
+    """What is computed from it waits for the other's turn, as a checkpoint needs."""
+    later = b.shifted(x, x.shape, tuple(along(axis, len(x.shape)) for axis in range(len(x.shape))))
+    later.level = max(later.level, other.level)
+    return later
 
 
 @rule("BroadcastTo", "Fill", moves=True)
