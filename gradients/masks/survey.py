@@ -1,6 +1,6 @@
 """Finds where on a path masks and pins can matter, from the ops alone, and computes just those pins."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set
 
 from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.gradients.masks.step import Hazard, Mode, PathEntry, PathStep, Pin, Pinnable, is_ordinary
@@ -46,7 +46,7 @@ class Survey:
         yield from self._look_back(dict.fromkeys(targets, past_pole), wanted)
         yield from self._find_pins(wanted)
 
-    def take_all(self, path: Sequence[PathEntry], sources: Mapping[int, Hazard]) -> Iterator[None]:
+    def take_all(self, path: Sequence[PathEntry], sources: Mapping[int, Hazard]) -> Generator[None, None, None]:
         """For forward mode, which reads every pin. It traces, and a plan drops those that change nothing."""
         yield from self._look_forward(path, sources)
         yield from self._find_pins(self._pinnable.keys())
