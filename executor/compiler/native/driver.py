@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from tapewire.executor.compiler.native.llvm.entry import HEADER_BYTES, NEXT_CHUNK, RESUME_AT
 from tapewire.executor.compiler.native.llvm.ir import Cell, IrFunction, Module, Value
-from tapewire.executor.compiler.native.llvm.products import ProductEmitter
 from tapewire.executor.compiler.native.lowering.tensors import Allocation
 from tapewire.executor.compiler.native.nests.emitter import NestEmitter
 from tapewire.executor.compiler.native.nests.instructions import (
@@ -121,7 +120,7 @@ class Driver:
         module, kernel = self._module, launch.kernel
 
         def define(name: str) -> None:
-            NestEmitter(module, kernel, name) if isinstance(kernel, Nest) else ProductEmitter(module, kernel, name)
+            NestEmitter(module, kernel, name) if isinstance(kernel, Nest) else kernel.emit(module, name)
 
         pointers = [f"ptr {self._address(pointer, scope)()}" for pointer in launch.pointers]
         self._code.call("void", module.once(kernel, define), *pointers, chunk)

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tapewire.executor.compiler.native.host import TargetCpu
-from tapewire.executor.compiler.native.llvm.products import MatrixProduct
-from tapewire.executor.compiler.native.lowering import matmul, softmax  # noqa: F401
+from tapewire.executor.compiler.native.lowering import linalg, matmul, sequences, softmax  # noqa: F401
 from tapewire.executor.compiler.native.lowering.affine import dense
 from tapewire.executor.compiler.native.lowering.builder import CHECK, Builder
 from tapewire.executor.compiler.native.lowering.rules import lower
@@ -22,6 +21,7 @@ from tapewire.executor.compiler.native.nests.instructions import (
 from tapewire.executor.compiler.native.nests.nesting import launches
 from tapewire.executor.compiler.native.nests.placement import place
 from tapewire.executor.compiler.native.pacing import NotCompiledError, yield_gil
+from tapewire.executor.compiler.native.procedures.procedure import Procedure
 from tapewire.executor.compiler.passes.simplify import simplified
 from tapewire.executor.compiler.plans.layout import aligned
 from tapewire.executor.ir.graph import Graph, subgraphs
@@ -104,8 +104,8 @@ class Translator:
         pointers = [Pointer(x.memory, x.detail.offset) for x in task.inputs]
         if task.what is CHECK:
             return Assertion(reads, writes, pointers[0])
-        if isinstance(task.what, MatrixProduct):
-            return Launch(reads, writes, task.what, [*pointers, Pointer(writes[0])], [name])
+        if isinstance(task.what, Procedure):
+            return Launch(reads, writes, task.what, [*pointers, *map(Pointer, writes)], [name])
         if isinstance(task.what, BoundOp):
             return self._interpreted(task, reads, writes)
         bound, bodies = task.what

@@ -19,9 +19,9 @@ from tapewire.wire.dtypes import FLOAT64, Array
 from tapewire.wire.errors import InvalidArgumentError
 
 # Singular to working precision: rounding the entries could move the determinant by a tenth of itself.
-_SINGULAR = 0.1 / np.finfo(FLOAT64).eps
+SINGULAR = 0.1 / np.finfo(FLOAT64).eps
 # A solve whose probe cancels less than this is nowhere near that, and needs no inverse to tell.
-_SUSPECT = 1e7
+SUSPECT = 1e7
 _TRIANGLE_BLOCK = 32
 _ADJOINT = {"adjoint": attrs.FLAG}
 _LOWER = {"lower": attrs.FLAG.optional(True)}
@@ -102,7 +102,7 @@ def _invert(matrix: Array) -> tuple[Array, Array]:
         exactly = np.linalg.slogdet(matrix).sign == 0
         inverse = np.linalg.inv(np.where(exactly[..., None, None], np.eye(matrix.shape[-1]), matrix))
     sensitivity = np.abs(inverse * matrix.mT).sum((-2, -1))
-    return inverse, exactly | ((sensitivity > _SINGULAR) & (sensitivity < math.inf))
+    return inverse, exactly | ((sensitivity > SINGULAR) & (sensitivity < math.inf))
 
 
 @_in_float64("MatrixInverse", "matrix", attrs=_ADJOINT, cost=_cost(400, 0.04), may_fail=True)
@@ -120,6 +120,11 @@ def _log_determinant_slope(matrix: Array) -> Array:
     return np.where(singular[..., None, None], math.nan, inverse.mT)
 
 
+def probe(size: int) -> Array:
+    """A right-hand side with no pattern, which a singular matrix is most unlikely to reach."""
+    return np.cos(np.arange(size) ** 2)
+
+
 @_in_float64("MatrixSolve", "matrix rhs", attrs=_ADJOINT, cost=_cost(400, 0.03), may_fail=True)
 def _solve(matrix: Array, rhs: Array, adjoint: bool) -> Array:
     """The x with matrix @ x = rhs, the matrix transposed if `adjoint`. A singular matrix fails."""
@@ -129,12 +134,12 @@ def _solve(matrix: Array, rhs: Array, adjoint: bool) -> Array:
     scales = sizes.max(-1, keepdims=True)
     columns = np.empty((*np.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2]), rhs.shape[-2], rhs.shape[-1] + 1))
     columns[..., :-1] = rhs
-    columns[..., -1:] = scales * np.cos(np.arange(rhs.shape[-2]) ** 2)[:, None]
+    columns[..., -1:] = scales * probe(rhs.shape[-2])[:, None]
     try:
         solved = np.linalg.solve(matrix, columns)
     except np.linalg.LinAlgError:
         return _inverse(matrix, False) @ rhs
-    if (sizes @ np.abs(solved[..., -1:]) > _SUSPECT * scales).any():
+    if (sizes @ np.abs(solved[..., -1:]) > SUSPECT * scales).any():
         _refuse_singular(_invert(matrix)[1])
     return solved[..., :-1]
 

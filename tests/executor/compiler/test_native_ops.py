@@ -43,7 +43,9 @@ def passes(plan, size):
 @pytest.mark.parametrize("arity", [1, 2])
 def test_every_formula_treats_zeros_infinities_and_nan_as_its_kernel_does(arity, dtype):
     names = [
-        name for name in FORMULAS if len(OPS[name].inputs) == arity and not name.startswith(("Logical", "_Masked"))
+        name
+        for name in FORMULAS
+        if name in OPS and len(OPS[name].inputs) == arity and not name.startswith(("Logical", "_Masked"))
     ]
     inputs = list(np.array(list(itertools.product(EDGES, repeat=arity)), dtype).T)
     graph = traced(lambda *terms: [op(name, *terms) for name in names], *inputs)
@@ -106,7 +108,7 @@ def test_small_einsums(equation):
 
 def test_other_ops_run_through_their_kernels_between_native_loops():
     def function(x):
-        return op("Sum", op("Lgamma", op("Transpose", op("Exp", x))[::-1]) * x[:, :1])
+        return op("Sum", op("Atan", op("Transpose", op("Exp", x))[::-1]) * x[:, :1])
 
     plan = agreed(with_gradients(function), normal(150, 150))
     assert not plan.program.wholly_native

@@ -10,7 +10,8 @@ import math
 import numpy as np
 
 from tapewire.executor.compiler.native.llvm import fits
-from tapewire.executor.compiler.native.llvm.ir import Cell, Value, outlined
+from tapewire.executor.compiler.native.llvm.foreign import from_c
+from tapewire.executor.compiler.native.llvm.ir import Cell, Value
 from tapewire.wire.dtypes import FLOAT32, FLOAT64, DType
 
 
@@ -32,8 +33,8 @@ def _nearest_whole(x: Value, factor: float) -> tuple[Value, Value]:
 
 def _halves(x: Value) -> tuple[Value, Value]:
     """Veltkamp's split into two numbers so short that the product of any two is exact."""
-    scaled = x * (2.0 ** (_mantissa_bits(x.dtype) // 2 + 1) + 1)
-    high = scaled - (scaled - x)
+    shifted = x * (2.0 ** (_mantissa_bits(x.dtype) // 2 + 1) + 1)
+    high = shifted - (shifted - x)
     return high, x - high
 
 
@@ -53,7 +54,7 @@ def _two_to(k: Value, dtype: DType) -> Value:
     return ((k + (int(np.finfo(dtype).maxexp) - 1)) << _mantissa_bits(dtype)).converted("bitcast", dtype)
 
 
-def _scaled(x: Value, k: Value) -> Value:
+def scaled(x: Value, k: Value) -> Value:
     """x * 2^k in two steps, so that it rounds once when it is subnormal, and overflows only if it must."""
     half = k >> 1
     return x * _two_to(half, x.dtype) * _two_to(k - half, x.dtype)
@@ -91,7 +92,7 @@ def _bounded(x: Value) -> Value:
 
 def exp(x: Value) -> Value:
     p, k = _exp_parts(_bounded(x))
-    return _scaled(p + 1, k)
+    return scaled(p + 1, k)
 
 
 def expm1(x: Value) -> Value:
@@ -111,14 +112,14 @@ def tanh(x: Value) -> Value:
 
 def tanh_slope(x: Value) -> Value:
     p, k = _decay_parts(x, 2)
-    fourfold = _scaled(p + 1, k + 2)
+    fourfold = scaled(p + 1, k + 2)
     decay = fourfold * 0.25
     return fourfold / decay.fma(decay + 2, 1)
 
 
 def _decay(x: Value) -> Value:
     p, k = _decay_parts(x, 1)
-    return _scaled(p + 1, k)
+    return scaled(p + 1, k)
 
 
 def sigmoid(x: Value) -> Value:
@@ -130,7 +131,7 @@ def softplus(x: Value) -> Value:
     return (x > 0).select(x, 0) + log1p(_decay(x))
 
 
-def _log_parts(x: Value) -> tuple[Value, Value]:
+def log_parts(x: Value) -> tuple[Value, Value]:
     """f and k with x = (1 + f) * 2^k, where 1 + f is within a factor sqrt(2) of 1."""
     width = _mantissa_bits(x.dtype)
     subnormal = x < float(np.finfo(x.dtype).tiny)
@@ -146,7 +147,7 @@ def _log_edges(x: Value, usual: Value) -> Value:
 
 
 def _log_plus(x: Value, extra: Value | float) -> Value:
-    f, k = _log_parts(x)
+    f, k = log_parts(x)
     s = f / (f + 2)
     z = s * s
     high, low = fits.pieces("ln2", x.dtype, 2)
@@ -176,7 +177,7 @@ def _exact_product(a: Value, b: Value | float) -> tuple[Value, Value]:
 
 def _double_log(x: Value) -> tuple[Value, Value]:
     """log(x) as a sum of two float64, good to about 64 bits."""
-    f, k = _log_parts(x)
+    f, k = log_parts(x)
     divisor, divisor_low = _exact_sum(f.like(2), f)
     inverse = 1 / divisor
     s = f * inverse
@@ -201,7 +202,7 @@ def _positive_power(x: Value, y: Value) -> Value:
     high, low = _double_log(x)
     product, error = _exact_product(_log_edges(x, high), y)
     p, k = _exp_parts(_bounded(product), (abs(product) < _exp_limit(x.dtype)).select(low.fma(y, error), 0))
-    return _scaled(p + 1, k)
+    return scaled(p + 1, k)
 
 
 def power(x: Value, y: Value) -> Value:
@@ -245,20 +246,3 @@ def erf(x: Value) -> Value:
     tail = _polynomial("erf_tail", 1 / (size + fits.ERF_SHIFT) - fits.ERF_CENTRE)
     far = (-tail).fma((p + 1) * _two_to(k, x.dtype), 1)
     return (size < fits.ERF_SPLIT).select(size * _polynomial("erf", square), far).intrinsic("copysign", x)
-
-
-def from_c(name: str, *operands: Value) -> Value:
-    """A function of the C library, called in double precision for one lane after another."""
-
-    def body(*given: Value) -> Value:
-        code, dtype, lanes = given[0].code, given[0].dtype, given[0].lanes
-        places = [code.stack(f"[{lanes} x double]") for _ in given]
-        for place, x in zip(places, given, strict=True):
-            code.store(place, x if dtype == FLOAT64 else x.converted("fpext", FLOAT64))
-        with code.loop(0, lanes) as lane:
-            arguments = [code.load(code.at(place, lane, FLOAT64), FLOAT64) for place in places]
-            code.store(code.at(places[0], lane, FLOAT64), Value(code, code.call("double", name, *arguments), FLOAT64))
-        results = code.load(places[0], FLOAT64, lanes)
-        return results if dtype == FLOAT64 else results.converted("fptrunc", dtype)
-
-    return outlined((from_c, name), body, operands)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapewire.executor.compiler.native.llvm import elementary
+from tapewire.executor.compiler.native.llvm import elementary, special
+from tapewire.executor.compiler.native.llvm.foreign import from_c
 from tapewire.executor.compiler.native.llvm.ir import Value, is_real, outlined, suffix, type_name
 from tapewire.executor.ops.math.reductions import value_range
 from tapewire.wire.dtypes import BOOL, INT32, DType
@@ -26,6 +27,8 @@ class ScalarRule(NamedTuple):
     weight: int = 1
     # Whether it gives bool, whatever its operands are.
     predicate: bool = False
+    # Whether NumPy has a vector loop for it where this has none, so that a large tensor is left to the kernel.
+    kernel_is_faster: bool = False
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -78,7 +81,7 @@ def _rounding(name: str) -> ScalarRule:
 def _divmod(x: Value, y: Value) -> tuple[Value, Value]:
     """Rounded down. An integer divisor of zero is reported elsewhere; here it only must not trap."""
     if is_real(x.dtype):
-        rest = elementary.from_c("fmod", x, y)
+        rest = from_c("fmod", x, y)
         crosses = rest.ne(0) & ((y < 0) ^ (rest < 0))
         near = (x - rest) / y
         near = crosses.select(near - 1, near)
@@ -115,10 +118,11 @@ def _log_cosh(x: Value) -> Value:
     return near.select(log / -2, abs(x) + log - math.log(2))
 
 
-def _c(name: str) -> ScalarRule:
-    return ScalarRule(functools.partial(elementary.from_c, name), LANE_BY_LANE)
+def _c(name: str, kernel_is_faster: bool = False) -> ScalarRule:
+    return ScalarRule(functools.partial(from_c, name), LANE_BY_LANE, kernel_is_faster=kernel_is_faster)
 
 
+# By the name of an op, or of a step that lowering rules use.
 FORMULAS = {
     "Identity": ScalarRule(lambda x: x, 0),
     "AddV2": ScalarRule(operator.add),
@@ -182,7 +186,15 @@ FORMULAS = {
     "Pow": ScalarRule(elementary.power, 120),
     "Xlogy": ScalarRule(lambda x, y: x.eq(0).select(0, x * elementary.log(y)), 35),
     "_Hypot": _c("hypot"),
-    **{name: _c(name.lower()) for name in ("Tan", "Asin", "Acos", "Atan", "Atan2", "Sinh", "Cosh", "Erfc")},
+    "Erfc": _c("erfc"),
+    "_Erfcx": _c("scipy.special.erfcx"),
+    **{name: _c(name.lower(), True) for name in ("Tan", "Asin", "Acos", "Atan", "Atan2", "Sinh", "Cosh")},
+    "Lgamma": ScalarRule(special.lgamma, LANE_BY_LANE),
+    "Digamma": ScalarRule(special.digamma, LANE_BY_LANE),
+    **{f"_Polygamma{n}": ScalarRule(functools.partial(special.polygamma, n), 130) for n in special.POLYGAMMA_ORDERS},
+    "_Mantissa": ScalarRule(special.mantissa, 10),
+    "_Exponent": ScalarRule(special.exponent, 10),
+    "_Scaled": ScalarRule(special.ldexp, 24),
 }
 
 

@@ -346,6 +346,16 @@ class IrFunction:
         self.branch(following < stop, body, end)
         self.emit(f"{end}:")
 
+    @contextlib.contextmanager
+    def span(self, start: Value | int, stop: Value | int) -> Iterator[Value]:
+        """A loop that may be empty."""
+        body, end = self.fresh(), self.fresh()
+        self.branch((self.constant(start) if isinstance(start, int) else start) < stop, body, end)
+        self.emit(f"{body}:")
+        with self.loop(start, stop) as index:
+            yield index
+        self.enter(end)
+
 
 def outlined(key: Hashable, body: Callable[..., Value], operands: Sequence[Value]) -> Value:
     """`body(*operands)`, as a call of a function that the module defines once for `key`. All have one dtype."""

@@ -3,12 +3,12 @@
 import functools
 import math
 
-from tapewire.executor.compiler.native.llvm.products import MatrixProduct
 from tapewire.executor.compiler.native.lowering.affine import along, fixed
 from tapewire.executor.compiler.native.lowering.builder import Builder
 from tapewire.executor.compiler.native.lowering.moves import permuted
 from tapewire.executor.compiler.native.lowering.rules import rule, total
 from tapewire.executor.compiler.native.lowering.tensors import LazyTensor
+from tapewire.executor.compiler.native.procedures.products import MatrixProduct
 from tapewire.executor.ops.math.einsum import distinct, read_equation
 from tapewire.executor.ops.record import BoundOp
 
@@ -31,7 +31,7 @@ def _product(b: Builder, bound: BoundOp, left: LazyTensor, right: LazyTensor) ->
         return None
     if not as_sum:
         left, right = b.in_memory(left), b.in_memory(right)
-    left, right = (_flipped(b, x) if flip else x for x, flip in zip((left, right), flips, strict=True))
+    left, right = (flipped(b, x) if flip else x for x, flip in zip((left, right), flips, strict=True))
     if as_sum:  # which fuses with what is around it
         left, right = b.reshape(left, (*left.shape, 1)), b.reshape(right, (*right.shape[:-2], 1, depth, columns))
         terms = b.map("Mul", left, right)
@@ -61,6 +61,6 @@ def _einsum(b: Builder, bound: BoundOp, *inputs: LazyTensor) -> LazyTensor | Non
     return total(b, terms, range(len(equation.result), rank)) if rank > len(equation.result) else terms
 
 
-def _flipped(b: Builder, x: LazyTensor) -> LazyTensor:
+def flipped(b: Builder, x: LazyTensor) -> LazyTensor:
     rank = len(x.shape)
     return permuted(b, x, [*range(rank - 2), rank - 1, rank - 2])

@@ -5,9 +5,9 @@ import itertools
 import math
 
 from tapewire.executor.compiler.native.llvm.ir import NEAR_STRIDE
-from tapewire.executor.compiler.native.lowering.affine import Affine, Index, along, dense, fixed
+from tapewire.executor.compiler.native.lowering.affine import Affine, Index, along, dense
 from tapewire.executor.compiler.native.lowering.builder import Builder
-from tapewire.executor.compiler.native.lowering.rules import rule, total
+from tapewire.executor.compiler.native.lowering.rules import rule
 from tapewire.executor.compiler.native.lowering.tensors import LazyTensor
 from tapewire.executor.ops.arrays.views import strided_index, view_index
 from tapewire.executor.ops.math.reductions import accumulator
@@ -19,7 +19,6 @@ from tapewire.wire.dtypes import FLOAT64, INT64, Shape
 # part a fair share of it.
 _SMALL_BASE = 4096
 _SHARE = 8
-_SHORT_CUMSUM = 64
 
 
 def _ranges(shape: Shape, index: tuple[slice, ...]) -> list[range]:
@@ -195,17 +194,3 @@ def _segment_sum(b: Builder, bound: BoundOp, data: LazyTensor, ids: LazyTensor) 
     ids = checked_indices(b, ids, shape[0], math.nextafter(-(2.0**63), 0) if ids.dtype.kind == "f" else -(2**63))
     kept = b.reshape(b.map("GreaterEqual", ids, 0), (*ids.shape, *[1] * (len(shape) - 1)))
     return _scattered(b, b.map("SelectV2", kept, data, 0), shape, 0, b.map("Maximum", ids, 0))
-
-
-@rule("Cumsum")
-def _cumsum(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor | None:
-    """As a sum of each element's predecessors, which only suits a short axis."""
-    axis, rank = bound.attrs["axis"], len(x.shape) + 1
-    length = x.shape[axis]
-    if length > _SHORT_CUMSUM or x.size > _SMALL_BASE:
-        return None
-    shape = replaced(x.shape, axis, length, length)
-    sign = -1 if bound.attrs["reverse"] else 1
-    distance = Affine(-bound.attrs["exclusive"], replaced(fixed(0, rank - 1).steps, axis, -sign, sign))
-    terms = b.broadcast(b.reshape(x, replaced(x.shape, axis, length, 1)), shape)
-    return total(b, b.map("SelectV2", b.inside(shape, distance, length), terms, 0), [axis])

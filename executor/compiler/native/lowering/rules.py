@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
-from tapewire.executor.compiler.native.llvm.elementwise import FORMULAS, LANE_BY_LANE
+from tapewire.executor.compiler.native.llvm.elementwise import FORMULAS
 from tapewire.executor.compiler.native.lowering.builder import Builder
 from tapewire.executor.compiler.native.lowering.tensors import LazyTensor
 from tapewire.executor.ops.math.reductions import MEAN_HEADROOM, accumulator, reduced_axes, reduced_count
-from tapewire.executor.ops.record import BoundOp
+from tapewire.executor.ops.record import OPS, BoundOp
 from tapewire.wire.dtypes import FLOAT16, FLOAT64
 
 # Called as `rule(builder, bound, *inputs)`. It declines by returning None.
@@ -20,7 +20,7 @@ RULES: dict[str, Rule] = {}
 MOVES: set[str] = set()
 
 # Beyond this, NumPy's vector loops beat a call of the C library for each element.
-_FEW_ELEMENTS = 256
+_FEW_ELEMENTS = 1024
 
 
 def rule(*names: str, moves: bool = False) -> Callable[[R], R]:
@@ -49,13 +49,19 @@ def total(b: Builder, x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
     return b.cast(b.reduce("AddV2", b.cast(x, accumulator(x.dtype, terms)), axes), x.dtype)
 
 
-@rule(*FORMULAS)
+@rule(*FORMULAS.keys() & OPS.keys())
 def _formula(b: Builder, bound: BoundOp, *inputs: LazyTensor) -> LazyTensor | None:
-    if FORMULAS[bound.op.name].weight >= LANE_BY_LANE and bound.outputs[0].size > _FEW_ELEMENTS:
+    if FORMULAS[bound.op.name].kernel_is_faster and bound.outputs[0].size > _FEW_ELEMENTS:
         return None
     if bound.may_fail:  # of these, only a division of integers
         b.refuse(b.map("Equal", inputs[1], 0))
     return b.map(bound.op.name, *inputs, dtype=bound.outputs[0].dtype)
+
+
+@rule("_Polygamma")
+def _polygamma(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor | None:
+    name = f"_Polygamma{bound.attrs['order']}"
+    return b.map(name, x) if name in FORMULAS else None
 
 
 @rule("Cast")
@@ -186,12 +192,6 @@ def _mean(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
         return b.cast(mean, x.dtype)
     shrunk = b.map("RealDiv", b.reduce("AddV2", b.map("Mul", x, MEAN_HEADROOM), axes), count)
     return b.map("SelectV2", b.map("IsFinite", mean), mean, b.map("RealDiv", shrunk, MEAN_HEADROOM))
-
-
-@rule("Prod")
-def _prod(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor | None:
-    # For floats the kernel rescales, so as not to overflow on the way to a result that fits.
-    return None if x.dtype.kind == "f" else b.reduce("Mul", x, reduced_axes(bound))
 
 
 @rule("Max", "Any", "Min", "All")

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from tapewire.executor.compiler.native.llvm.products import MatrixProduct
 from tapewire.executor.compiler.native.lowering.tensors import Allocation, LazyTensor
 from tapewire.executor.compiler.native.nests.nest import Nest
+from tapewire.executor.compiler.native.procedures.procedure import Procedure
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.kernels import Routine
 
@@ -32,9 +32,9 @@ class _Instruction:
 
 @dataclass(eq=False)
 class Launch(_Instruction):
-    """Runs one generated function, a loop nest or a matrix product, on these pointers."""
+    """Runs one generated function, a loop nest or a procedure, on these pointers."""
 
-    kernel: Nest | MatrixProduct
+    kernel: Nest | Procedure
     pointers: Sequence[Pointer]
     ops: Sequence[str] = ()
 

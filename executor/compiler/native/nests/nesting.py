@@ -14,13 +14,11 @@ from tapewire.executor.compiler.native.nests.fusion import Group
 from tapewire.executor.compiler.native.nests.instructions import Launch, Pointer
 from tapewire.executor.compiler.native.nests.nest import MemoryAccess, Nest, NestTerm, RangeCheck, Sink, positions_in
 from tapewire.executor.compiler.native.pacing import yield_gil
+from tapewire.executor.compiler.native.procedures.procedure import CHUNK_COST, USUAL_CHUNKS
 from tapewire.wire.dtypes import Shape
 
-# Chunks depend on the nest alone, never on the threads, so a sum is always added up in the same order.
-_CHUNK_COST = 25_000
 _LONG_CHUNK_COST = 5_000_000
 _LONG_CHAIN = 600
-_USUAL_CHUNKS = 16
 _MAX_CHUNKS = 256
 
 
@@ -146,7 +144,7 @@ def _arranged(terms: _Terms, sinks: Sequence[Sink], host: TargetCpu) -> Nest:
 
 
 def _chunk_length(nest: Nest, writes: Sequence[Write]) -> int:
-    count = min(nest.cost // _CHUNK_COST, max(_USUAL_CHUNKS, min(nest.cost // _LONG_CHUNK_COST, _MAX_CHUNKS)))
+    count = min(nest.cost // CHUNK_COST, max(USUAL_CHUNKS, min(nest.cost // _LONG_CHUNK_COST, _MAX_CHUNKS)))
     for sink, write in zip(nest.sinks, writes, strict=True):
         if write.scatter or (write.combine and not nest.affines[sink.access.position].steps[0]):
             count = min(count, math.prod(nest.shape) // (16 * write.buffer.size))  # each needs its own copy

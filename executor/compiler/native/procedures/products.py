@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tapewire.executor.compiler.native.host import TargetCpu
 from tapewire.executor.compiler.native.llvm.elementwise import minimum
 from tapewire.executor.compiler.native.llvm.ir import Cell, IrFunction, Module, Value, type_name
+from tapewire.executor.compiler.native.procedures.procedure import Procedure
 from tapewire.wire.dtypes import INT64, DType, Shape
 
 # A panel this deep stays near the core, and float32 is not summed for too long in one register.
@@ -16,7 +17,7 @@ _FEW_CHUNKS = 8
 
 
 @dataclass(frozen=True)
-class MatrixProduct:
+class MatrixProduct(Procedure):
     """Takes the left, right and contiguous result. Steps are along the batch axes, then rows and columns."""
 
     dtype: DType
@@ -62,9 +63,12 @@ class MatrixProduct:
         packing = self.depth * vectors * (1 if self.right_steps[-1] == 1 else 1.2 * self.lanes)
         return math.prod(self.batch) * (10 + 0.18 * self.rows * (self.depth + 8) * vectors + packing)
 
+    def emit(self, module: Module, name: str) -> None:
+        _ProductEmitter(module, self, name)
 
-class ProductEmitter:
-    """Writes a product into a module as the function `name`, as soon as `Driver` makes it. A call does one chunk."""
+
+class _ProductEmitter:
+    """Writes a product into a module as the function `name`, as soon as it is made. A call does one chunk."""
 
     def __init__(self, module: Module, product: MatrixProduct, name: str) -> None:
         self._product = p = product
