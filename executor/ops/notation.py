@@ -1,5 +1,6 @@
 """NumPy's operators and indexing in terms of ops, shared by client tensors, formulas and gradient rules."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from tapewire.executor.ops.spec import Spec
+from tapewire.executor.ops.subscripts import Subscript, as_operand, checked, is_lookup, selection
 from tapewire.wire.dtypes import BOOL, INT64, DType, Shape
 from tapewire.wire.errors import InvalidArgumentError, shown
 from tapewire.wire.json.literals import read_value
@@ -49,7 +51,7 @@ class Operand:
     @property
     def size(self) -> int:
         """How many elements it has."""
-        _require_even(self, "its size")
+        require_even(self, "its size")
         return self._spec.size
 
     @property
@@ -102,13 +104,13 @@ class Operand:
         return matmul(other, self)  # type: ignore[no-any-return]
 
     def __getitem__(self, index: Any) -> Self:
-        return _index(self, index if type(index) is tuple else (index,))  # type: ignore[no-any-return]
+        return _index(self, subscript_of(self, index))  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a scalar tensor has no length")
         if self.shape[0] is None:
-            _require_even(self, "its length")
+            require_even(self, "its length")
         return self.shape[0]
 
     def __iter__(self) -> Any:
@@ -120,12 +122,12 @@ def _common_shape(x: Spec) -> Any:
     return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(s.shape for s in x.shards), strict=True))
 
 
-def _require_even(x: Operand, what: str) -> None:
+def require_even(x: Operand, what: str) -> None:
     if x._spec.uneven:
         raise InvalidArgumentError(f"the tensor is {x._spec}, so {what} is not the same on every replica.")
 
 
-def _constant(beside: Operand, name: str, *literals: Any, **attrs: Any) -> Any:
+def constant(beside: Operand, name: str, *literals: Any, **attrs: Any) -> Any:
     """The result of an op on literals, on every replica if `beside` is."""
     made, replicas = beside._op(name, literals, attrs or None), len(beside._spec.shards)
     return op("Replicate", made, replicas=replicas) if replicas else made
@@ -190,12 +192,12 @@ def _beside(tensor: Any, literal: Any) -> Any:
         raise InvalidArgumentError("@: at least one side must be a tensor, to say where the op runs.")
     if isinstance(literal, list | tuple) and tensor._spec.is_float:
         literal = {"value": literal, "dtype": tensor._spec.dtype_name}
-    return _constant(tensor, "Identity", literal)
+    return constant(tensor, "Identity", literal)
 
 
 def _reshaped(x: Any, shape: list[Any]) -> Any:
     if shape.count(None) > 1:
-        _require_even(x, "the size of more than one axis")
+        require_even(x, "the size of more than one axis")
     return x.reshape([-1 if size is None else size for size in shape])
 
 
@@ -217,34 +219,62 @@ def _whole(value: Any) -> int:
     return operator.index(value)
 
 
-def _index(x: Any, items: tuple[Any, ...]) -> Any:
+def subscript_of(x: Any, index: Any) -> Subscript:
+    items = index if type(index) is tuple else (index,)
     used = sum(item is not None and item is not ... for item in items)
     if used > x.ndim or sum(item is ... for item in items) > 1:
         raise InvalidArgumentError(f"{used} indices came for the shape {list(x.shape)}; that is too many.")
+    entries: list[Any] = []
+    sizes = enumerate(x.shape)
+    for item in items if any(item is ... for item in items) else (*items, ...):
+        for entry in [slice(None)] * (x.ndim - used) if item is ... else [item]:
+            entries.append(None if entry is None else _entry(x, entry, *next(sizes)))
+    # NumPy counts an integer as a lookup once there is another; that decides the order of the axes.
+    picking = [i for i, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))]
+    return Subscript(entries, not picking or picking[-1] - picking[0] < len(picking))
+
+
+def _entry(x: Any, item: Any, axis: int, size: int | None) -> Any:
+    if isinstance(item, slice):
+        bounds = [v if v is None else _whole(v) for v in (item.start, item.stop, item.step)]
+        if bounds[2] == 0:
+            raise InvalidArgumentError("a slice's step cannot be 0.")
+        return slice(*bounds)
+    if size is None:
+        require_even(x, f"the range of an index along axis {axis}")
+    if isinstance(item, Operand | list | tuple | np.ndarray):
+        return _positions(packed(item), size or 0)
+    return int(_positions(_whole(item), size or 0))
+
+
+def _looks_up_little(x: Any, entries: Sequence[Any]) -> bool:
+    """Whether tensors pick so little of x that nothing should be cut out of it first."""
+    if x._spec.shards or any(isinstance(entry, Operand) and entry._spec.shards for entry in entries):
+        return False
+    pairs = zip((entry for entry in entries if entry is not None), x.shape, strict=True)
+    picks = [(entry.size, size) for entry, size in pairs if isinstance(entry, Operand)]
+    return bool(picks) and 8 * math.prod(count for count, _ in picks) <= math.prod(size for _, size in picks)
+
+
+def _index(x: Any, subscript: Subscript) -> Any:
+    if _looks_up_little(x, subscript.entries):
+        part = selection(functools.partial(constant, x), x.shape, subscript)
+        found = op("GatherV2", x if x.shape == part.merged else x.reshape(part.merged), part.positions, axis=part.axis)
+        return found if found.shape == part.shape else found.reshape(part.shape)
     cuts: list[slice] = []
     shape: list[Any] = []
     lookups: dict[int, Any] = {}
-    # NumPy counts an integer as a lookup once there is another; that decides the order of the axes.
-    picking = [i for i, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))]
-    for item in items if any(item is ... for item in items) else (*items, ...):
-        if item is None:
+    for entry in subscript.entries:
+        if entry is None:
             shape.append(1)
-            continue
-        for entry in [slice(None)] * (x.ndim - used) if item is ... else [item]:
+        elif isinstance(entry, int):
+            cuts.append(slice(entry, entry + 1))
+        else:
             size = x.shape[len(cuts)]
-            if size is None and not isinstance(entry, slice):
-                _require_even(x, f"the range of an index along axis {len(cuts)}")
-            if isinstance(entry, slice):
-                bounds = [v if v is None else _whole(v) for v in (entry.start, entry.stop, entry.step)]
-                cuts.append(slice(*bounds))
-                shape.append(size and (len(range(size)[cuts[-1]]) if bounds[2] != 0 else 0))
-            elif isinstance(entry, Operand | list | tuple | np.ndarray):
-                lookups[len(shape)] = _positions(packed(entry), size)
-                cuts.append(slice(None))
-                shape.append(size)
-            else:
-                start = int(_positions(_whole(entry), size))
-                cuts.append(slice(start, start + 1))
+            if is_lookup(entry):
+                lookups[len(shape)] = entry
+            cuts.append(entry if isinstance(entry, slice) else slice(None))
+            shape.append(size and len(range(size)[cuts[-1]]))
     if any(cut != slice(None) for cut in cuts):
         begin, end, steps = zip(
             *((cut.start, cut.stop, 1 if cut.step is None else cut.step) for cut in cuts), strict=True
@@ -252,7 +282,7 @@ def _index(x: Any, items: tuple[Any, ...]) -> Any:
         x = op("StridedSlice", x, begin=begin, end=end, strides=steps)
     if list(x.shape) != shape:
         x = _reshaped(x, shape)
-    return _look_up(x, lookups, picking[-1] - picking[0] < len(picking)) if lookups else +x
+    return _look_up(x, lookups, subscript.adjacent) if lookups else +x
 
 
 def _positions(index: Any, size: int) -> Any:
@@ -273,17 +303,13 @@ def _positions(index: Any, size: int) -> Any:
 
 def _look_up(x: Any, lookups: dict[int, Any], adjacent: bool) -> Any:
     axes = list(lookups)
-    indices = [
-        i if isinstance(i, Operand) else {"value": i.ravel().tolist(), "shape": list(i.shape)} for i in lookups.values()
-    ]
     if len(axes) == 1 and adjacent:
-        return op("GatherV2", x, indices[0], axis=axes[0])
+        return op("GatherV2", x, as_operand(lookups[axes[0]]), axis=axes[0])
     # Several lookups pair up element by element: they are one lookup along their axes flattened.
-    _require_even(x, "the layout that several lookups need")
+    require_even(x, "the layout that several lookups need")
     flat: Any = 0
-    for axis, index in zip(axes, indices, strict=True):
-        valid = _constant(x, "Range", limit=x.shape[axis], dtype="int64")
-        flat = flat * x.shape[axis] + op("GatherV2", valid, index)
+    for axis, lookup in lookups.items():
+        flat = flat * x.shape[axis] + checked(functools.partial(constant, x), lookup, x.shape[axis])
     others = [axis for axis in range(x.ndim) if axis not in axes]
     place = axes[0] if adjacent else 0
     before, after = others[:place], others[place:]

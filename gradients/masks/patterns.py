@@ -221,6 +221,13 @@ class Linear(Pattern):
         return [nonzero(x) for x in (found if isinstance(found, tuple) else [found])]
 
 
+class Writing(Linear):
+    """It changes a part of its first input. Unless that has a pin it makes none, which would cost the whole's size."""
+
+    def pinnable(self, step: PathStep) -> Pinnable:
+        return super().pinnable(step) if step.pinnable.get(0, Pinnable.FINITE) else Pinnable.NO
+
+
 @dataclass(frozen=True)
 class Reduction(Pattern):
     """It is not linear. Each result depends on all the elements that it reduces, or on the extreme ones."""

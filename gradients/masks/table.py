@@ -19,6 +19,7 @@ from tapewire.gradients.masks.patterns import (
     Masking,
     Pattern,
     Reduction,
+    Writing,
     scales,
 )
 from tapewire.gradients.masks.products import CONVOLUTION_LABELS, Contraction, einsum_labels, matmul_labels
@@ -118,9 +119,11 @@ _assign(
     Elementwise(Hazard.NONE, lambda step, i: ~(step.input(0) <= 0) | (step.bound.attrs["alpha"] != 0), Hazard.OVERFLOW),
 )
 
-_assign("Reshape ExpandDims Squeeze Transpose ReverseV2 ConcatV2 Pack Tile Sum Mean _SliceAdd _ScatterAdd", Linear())
+_assign("Reshape ExpandDims Squeeze Transpose ReverseV2 ConcatV2 Pack Tile Sum Mean", Linear())
+_assign("_SliceAdd _ScatterAdd", Writing())
 _assign("Slice StridedSlice GatherV2 Split Unpack IdentityN ParallelUnpack", Linear(selects=True))
 _assign("ParallelPack", Linear())
+_assign("_ScatterUpdate", Writing(selects=True))
 _assign("Pad", Linear(pads=True))
 _assign("BiasAddGrad Replicate AllReduce _SumReplicas", Linear(takes_bools=False))
 _assign("Cumsum", Linear(selects=True, pads=True))

@@ -5,18 +5,20 @@ from itertools import accumulate
 from typing import Any
 
 from tapewire.executor.ops.arrays.views import view_index
-from tapewire.executor.ops.notation import op
+from tapewire.executor.ops.notation import constant, op
 from tapewire.executor.ops.record import OPS, BoundOp
 from tapewire.executor.ops.shapes import replaced
+from tapewire.executor.ops.spec import spec
 from tapewire.executor.runtime.dispatcher import Term
 from tapewire.gradients.registry import AddInto, define, define_tangent
+from tapewire.wire.dtypes import INT64
 
 
 def with_zeros(gs: Sequence[Term | None], bound: BoundOp) -> list[Term]:
     present = next(g for g in gs if g is not None)
     return [
-        present.full(spec.with_dtype(present.dtype), 0) if g is None else g
-        for g, spec in zip(gs, bound.outputs, strict=True)
+        present.full(like.with_dtype(present.dtype), 0) if g is None else g
+        for g, like in zip(gs, bound.outputs, strict=True)
     ]
 
 
@@ -54,6 +56,26 @@ def _segment_sum(g: Term, y: Term) -> Any:
     return op("GatherV2", padded, op("Maximum", y.astype("int64"), -1) + 1)
 
 
+def _not_overwritten(g: Term, y: Term, bound: BoundOp) -> Any:
+    return op("_ScatterUpdate", g, y, g.full(bound.inputs[2].with_dtype(g.dtype), 0), **bound.attrs)
+
+
+def _written_last(g: Term, y: Term, bound: BoundOp) -> Any:
+    """A value that a later one overwrote gets nothing."""
+    axis, count = bound.attrs["axis"], y.size
+    found = op("GatherV2", g, y, axis=axis)
+    if bound.attrs["distinct"] or count <= 1:
+        return found
+    flat, order = y.reshape(count), constant(y, "Range", limit=count, dtype="int64")
+    if count * count <= g.shape[axis]:
+        last = op("Max", op("SelectV2", flat.reshape(count, 1) == flat, order, 0), axis=1)
+    else:
+        writers = op("_ScatterUpdate", y.full(spec(INT64, [g.shape[axis]]), 0), flat, order, axis=0)
+        last = op("GatherV2", writers, flat)
+    stays = (last == order).reshape((*y.shape, *[1] * (g.ndim - axis - 1)))
+    return op("SelectV2", stays, found, op("ZerosLike", found))
+
+
 def _update(gs: Sequence[Term | None], i: int) -> Term | None:
     """Within a graph, every later read of a variable is still a read of that variable."""
     return gs[i] if i < len(gs) else None
@@ -89,3 +111,4 @@ define("UnsortedSegmentSum", _segment_sum, None)
 define("_After", lambda g: g, None)
 define("_SliceAdd", lambda g: g, lambda g, bound: op("StridedSlice", g, **bound.attrs))
 define("_ScatterAdd", lambda g: g, None, lambda g, y, bound: op("GatherV2", g, y, **bound.attrs))
+define("_ScatterUpdate", _not_overwritten, None, _written_last)

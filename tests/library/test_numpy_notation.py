@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tapewire.executor.ops.assignment import assigned, incremented
 from tapewire.executor.ops.binding import bind
 from tapewire.executor.ops.notation import Operand, op
 from tapewire.executor.ops.spec import spec_of
@@ -57,6 +58,34 @@ def random_item(rng):
     if kind == "lookup":
         return rng.integers(-2, 3, [(), (1,), (2,), (2,), (2, 1), (1, 2), (3,)][rng.integers(7)])
     return {"integer": int(rng.integers(-3, 4)), "new": None, "rest": ...}[kind]
+
+
+@pytest.mark.parametrize("wrap", [Immediate, np.array])
+def test_reading_and_writing_a_small_part(wrap):
+    rng, accepted = np.random.default_rng(5), 0
+    for _ in range(300):
+        x = numbered(rng, rng.choice([1, 3, 17], rng.integers(0, 4)))
+        index = tuple(random_item(rng) for _ in range(rng.integers(0, x.ndim + 2)))
+        ours = tuple(wrap(item) if isinstance(item, np.ndarray) else item for item in index)
+        if assert_like_numpy(lambda a, i=index: a[i], lambda x=x, i=ours: Immediate(x)[i], [x], (x.shape, index)):
+            accepted += 1
+            shape = x[index].shape
+            value, written, added = numbered(rng, shape[rng.integers(len(shape) + 1) :]), x.copy(), x.copy()
+            places = np.arange(x.size).reshape(x.shape)[index]
+            for place, number in zip(places.flat, np.broadcast_to(value, shape).flat, strict=True):
+                written.flat[place] = number
+                added.flat[place] += number
+            np.testing.assert_array_equal(assigned(Immediate(x), ours, Immediate(value)).array, written, strict=True)
+            np.testing.assert_array_equal(incremented(Immediate(x), ours, Immediate(value)).array, added, strict=True)
+    assert accepted > 150
+
+
+def test_a_write_keeps_the_dtype_and_refuses_what_does_not_fit():
+    assert assigned(Immediate(np.ones(2, np.float32)), 0, 0.5).dtype == np.float32
+    with pytest.raises(InvalidArgumentError, match=r"shape \[3\] does not fit .* shape \[2\]"):
+        assigned(Immediate(np.ones((2, 2))), 0, [1, 2, 3])
+    with pytest.raises(InvalidArgumentError, match=r"is 2, which is out of range \[0, 2\)"):
+        incremented(Immediate(np.ones((2, 2))), (0, Immediate(2)), 1)
 
 
 @pytest.mark.parametrize("wrap", [Immediate, np.array, np.ndarray.tolist])

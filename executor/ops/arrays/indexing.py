@@ -1,4 +1,4 @@
-"""Ops that look up, or add into, some positions of a tensor."""
+"""Ops that look up, add into or overwrite some positions of a tensor."""
 
 import functools
 import math
@@ -17,11 +17,14 @@ from tapewire.wire.dtypes import FLOAT64, Array
 from tapewire.wire.errors import InvalidArgumentError
 
 
+def _along(axis: int, indices: Array) -> Any:
+    return (*[slice(None)] * axis, indices)
+
+
 def _gather(params: Array, indices: Array, axis: int, out: Array | None = None) -> Any:
     checked = checked_indices("indices", indices, params.shape[axis])
     if not params.flags.c_contiguous:  # np.take would first copy the whole table
-        index: Any = (*[slice(None)] * axis, checked)
-        return np.array(params[index], order="C")
+        return np.array(params[_along(axis, checked)], order="C")
     # Any mode but the default lets NumPy write straight into `out`.
     return np.take(params, checked, axis, out, mode="clip")
 
@@ -84,8 +87,24 @@ def _slice_add(bound: BoundOp) -> Kernel:
 def _scatter_add(base: Array, indices: Array, addend: Array, axis: int, out: Array | None = None) -> Array:
     checked = checked_indices("indices", indices, base.shape[axis])
     result = _writable_copy(base, out)
+    if checked.size == 1:
+        result[_along(axis, checked)] += addend.reshape(replaced(base.shape, axis, *checked.shape))
+        return result
     rows = addend.reshape(replaced(base.shape, axis, checked.size))
     _add_rows(np.moveaxis(result, axis, 0), checked, np.moveaxis(rows, axis, 0))
+    return result
+
+
+def _scatter_update(
+    base: Array, indices: Array, values: Array, axis: int, distinct: bool, out: Array | None = None
+) -> Array:
+    checked = checked_indices("indices", indices, base.shape[axis]).reshape(-1)
+    rows = values.reshape(replaced(base.shape, axis, checked.size))
+    if not distinct and checked.size > 1:  # NumPy does not promise which of several writes stays
+        checked, from_end = np.unique(checked[::-1], return_index=True)
+        rows = np.take(rows, indices.size - 1 - from_end, axis)
+    result = _writable_copy(base, out)
+    result[_along(axis, checked)] = rows
     return result
 
 
@@ -153,7 +172,7 @@ define(
     differentiable=False,
 )
 
-# Each adds into a copy of its first input, or into that input itself once nothing else needs it.
+# Each writes into a copy of its first input, or into that input itself once nothing else needs it.
 _adding = functools.partial(
     define, infer=like_input(0), temporaries=lambda bound: _adding_temporaries(*bound.inputs[1:]), overwrites=(0,)
 )
@@ -171,6 +190,15 @@ _adding(
     {"base": Role.OPERAND, "indices": Role.INDEX, "addend": Role.OPERAND},
     kernel=with_attrs(_scatter_add),
     attrs={"axis": attrs.AXIS},
+    cost=_sorting_cost,
+    may_fail=True,
+)
+_adding(
+    "_ScatterUpdate",
+    "`base` with `values` at `indices`. Of repeated ones the last stays; `distinct` promises that there are none.",
+    {"base": Role.OPERAND, "indices": Role.INDEX, "values": Role.OPERAND},
+    kernel=with_attrs(_scatter_update),
+    attrs={"axis": attrs.AXIS, "distinct": attrs.FLAG},
     cost=_sorting_cost,
     may_fail=True,
 )

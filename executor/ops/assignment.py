@@ -1,0 +1,57 @@
+"""`x[index] = value` and `x[index] += value` for any `Operand` that may issue internal ops. Each gives a new tensor.
+
+The index means what it does in NumPy. In a loop, a plan does the write in place.
+"""
+
+import functools
+from typing import Any
+
+from tapewire.executor.ops.notation import Operand, constant, op, packed, require_even, subscript_of
+from tapewire.executor.ops.shapes import replaced
+from tapewire.executor.ops.subscripts import Selection, selection
+from tapewire.wire.dtypes import Shape
+from tapewire.wire.errors import InvalidArgumentError
+
+
+def assigned(x: Any, index: Any, value: Any) -> Any:
+    """Where an index is repeated, the last value stays."""
+    part = _selected(x, index)
+    return _written("_ScatterUpdate", x, part, value, distinct=part.distinct)
+
+
+def incremented(x: Any, index: Any, value: Any) -> Any:
+    """Where an index is repeated, every value is added, as by `np.add.at`."""
+    return _written("_ScatterAdd", x, _selected(x, index), value)
+
+
+def _selected(x: Any, index: Any) -> Selection:
+    require_even(x, "the part that is written")
+    return selection(functools.partial(constant, x), x.shape, subscript_of(x, index))
+
+
+def _written(name: str, x: Any, part: Selection, value: Any, **attrs: Any) -> Any:
+    values = _spread(_like(x, packed(value)), part.shape)
+    values = _in_shape(values, replaced(part.merged, part.axis, *part.positions.shape))
+    return _in_shape(op(name, _in_shape(x, part.merged), part.positions, values, axis=part.axis, **attrs), x.shape)
+
+
+def _in_shape(x: Any, shape: Shape) -> Any:
+    return x if x.shape == shape else x.reshape(shape)
+
+
+def _like(x: Any, value: Any) -> Any:
+    """A float tensor keeps its dtype. Any other is promoted by a float tensor, where NumPy would cut that short."""
+    if isinstance(value, Operand):
+        return value.astype(x.dtype) if x.dtype.kind == "f" and value.dtype != x.dtype else value
+    return constant(x, "Identity", value if isinstance(value, dict) else {"value": value, "dtype": x.dtype.name})
+
+
+def _spread(value: Any, shape: Shape) -> Any:
+    extra = max(value.ndim - len(shape), 0)
+    pairs = zip(value.shape[::-1], (*[1] * extra, *shape)[::-1], strict=False)
+    if any(size not in (1, wanted) for size, wanted in pairs):
+        raise InvalidArgumentError(
+            f"a value of shape {list(value.shape)} does not fit the part that is written, of shape {list(shape)}."
+        )
+    value = _in_shape(value, value.shape[extra:])
+    return value if value.shape == shape else op("BroadcastTo", value, shape=shape)
