@@ -13,6 +13,7 @@ import numpy as np
 
 from tapewire.executor.compiler import policy
 from tapewire.executor.compiler.native import pacing
+from tapewire.executor.compiler.passes.optimistic import has_guards
 from tapewire.executor.compiler.plans.plan import Plan
 from tapewire.executor.overhead import OVERHEAD
 from tapewire.executor.runtime.buffers import aligned_bytes
@@ -39,8 +40,11 @@ class TieredPlan:
     `routines.py` keeps one for each graph, and asks `current` which of the two a new call should use.
     """
 
-    def __init__(self, plain: Plan) -> None:
+    def __init__(self, plain: Plan, hopeful: bool = True) -> None:
+        """If `hopeful`, its native code leaves the masks out. The calls that need them warm up a plan of their own."""
         self.plain = plain
+        self._hopeful = hopeful
+        self._exact: TieredPlan | None = None
         self.cost, self.scratch, self.temporaries = plain.cost, plain.scratch, plain.temporaries
         self.overwrites, self.simple = plain.overwrites, plain.simple
         self._native: NativePlan | None = None
@@ -51,7 +55,7 @@ class TieredPlan:
         if not self._offered and policy.current_mode() == "always":
             self._offered = True
             self.compile(only_if_faster=False)
-        return self._native or self
+        return (self._exact and self._exact._native) or self._native or self
 
     def fused_ops(self) -> list[list[str]]:
         return self._native.fused_ops() if self._native else []
@@ -94,7 +98,10 @@ class TieredPlan:
         try:
             # Native code is a luxury: no other plan is evicted for it, and no op refused.
             with OVERHEAD.if_spare(_COMPILING_STEP_BYTES * self.plain.graph.size):
-                self._native = compilation.compiled(self.plain, only_if_faster)
+                if self._hopeful and has_guards(self.plain.graph):
+                    self._exact = TieredPlan(self.plain, hopeful=False)
+                exact = self._exact.current if self._exact else None
+                self._native = compilation.compiled(self.plain, only_if_faster, None, exact)
         except (jit.NoRoomError, ResourceExhaustedError):
             self._spent_s, self._offered = -_NO_ROOM_PENALTY_S, not only_if_faster
         except pacing.NotCompiledError as reason:

@@ -1,6 +1,7 @@
 """Compiles a plain plan, and judges whether the result is the better one."""
 
 import functools
+from collections.abc import Callable
 
 from tapewire.executor.compiler.native.host import TargetCpu, this_host
 from tapewire.executor.compiler.native.llvm.jit import NoRoomError
@@ -24,7 +25,10 @@ _FUSION_LIMITS = (None, 64, 8)
 _MAX_STREAMS = 80
 
 
-def compiled(plain: Plan, only_if_faster: bool = False, host: TargetCpu | None = None) -> NativePlan:
+def compiled(
+    plain: Plan, only_if_faster: bool = False, host: TargetCpu | None = None, exact: Callable[[], Routine] | None = None
+) -> NativePlan:
+    """With `exact`, the code hopes that no mask matters, and asks that for a routine to run whenever one might."""
     host, graph = host or this_host(), plain.graph
     if graph.size > MAX_STEPS:
         raise NotCompiledError("the graph is too long")
@@ -44,13 +48,13 @@ def compiled(plain: Plan, only_if_faster: bool = False, host: TargetCpu | None =
         return plain.planner.routine_of(bound) if bound.op is COUNTED else composite(bound, body_for)
 
     # Long loops are best, unless they keep too many operands alive or stream through too many at once.
-    programs = (Translator(host, routine_of, fusion_limit).translate(graph) for fusion_limit in _FUSION_LIMITS)
+    programs = (Translator(host, routine_of, limit, exact is not None).translate(graph) for limit in _FUSION_LIMITS)
     program = next((p for p in programs if _fits(p, plain) and _most_streams(p) <= _MAX_STREAMS), None)
     if program is None:
         raise NotCompiledError("its loops would need too much memory, or too many operands")
     if only_if_faster and not program.wholly_native and program.cost > plain.cost:
         raise NotCompiledError("too few of its ops have native code")
-    return NativePlan(plain, program, host)
+    return NativePlan(plain, program, host, exact or (lambda: plain))
 
 
 def _fits(program: NativeProgram, plain: Plan) -> bool:

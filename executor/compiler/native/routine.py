@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ from tapewire.executor.runtime.kernels import (
     TIME_SLICE_S,
     Budget,
     Outs,
+    Routine,
     Work,
     compute,
     failure,
@@ -54,13 +55,13 @@ _MAX_OWN_BLOCK = 4 * LARGE_BYTES
 class NativePlan:
     """A `Routine` that runs a graph as machine code, in stages that Python starts one after another.
 
-    It owns the loaded code, and keeps the plain plan to explain a check that fails. `TieredPlan` calls it.
+    It owns the loaded code, and runs the `fallback` in its place if a check fails. `TieredPlan` calls it.
     """
 
-    def __init__(self, plain: Plan, program: NativeProgram, host: TargetCpu) -> None:
+    def __init__(self, plain: Plan, program: NativeProgram, host: TargetCpu, fallback: Callable[[], Routine]) -> None:
         self.graph = graph = plain.graph
         self.program = program
-        self._plain = plain
+        self._fallback = fallback
         module = Module(host)
         driver = Driver(module, program)
         stages = _stages(program.instructions)
@@ -153,7 +154,7 @@ class NativePlan:
 
     def _run_plainly(self, inputs: Sequence[Array], results: list[Array], budget: Budget) -> Work[list[Array]]:
         """Generated code knows only that a check failed. The plain plan meets the same values, and says why."""
-        plain, specs = self._plain, self.graph.output_specs
+        plain, specs = self._fallback(), self.graph.output_specs
         nbytes = plain.scratch + plain.temporaries + sum(spec.nbytes for spec in specs)
         with budget.borrowed("finding which of a function's checks failed", nbytes):
             outs = [np.empty(spec.shape, spec.dtype) if spec.large else None for spec in specs]

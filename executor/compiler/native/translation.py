@@ -22,6 +22,7 @@ from tapewire.executor.compiler.native.nests.nesting import launches
 from tapewire.executor.compiler.native.nests.placement import place
 from tapewire.executor.compiler.native.pacing import NotCompiledError, yield_gil
 from tapewire.executor.compiler.native.procedures.procedure import Procedure
+from tapewire.executor.compiler.passes.optimistic import optimistic
 from tapewire.executor.compiler.passes.simplify import simplified
 from tapewire.executor.compiler.plans.layout import aligned
 from tapewire.executor.ir.graph import Graph, subgraphs
@@ -46,15 +47,17 @@ class Translator:
     """
 
     def __init__(
-        self, host: TargetCpu, routine_of: Callable[[BoundOp], Routine], fusion_limit: int | None = None
+        self, host: TargetCpu, routine_of: Callable[[BoundOp], Routine], fusion_limit: int | None, hopeful: bool
     ) -> None:
-        """`routine_of` serves the graph ops that stay with Python."""
+        """`routine_of` serves the graph ops that stay with Python. If `hopeful`, masks are left out."""
+        self._hopeful = hopeful
         self._host = host
         self._routine_of = routine_of
         self._fusion_limit = fusion_limit
         self._bodies: dict[Graph, NativeProgram] = {}
 
     def translate(self, graph: Graph) -> NativeProgram:
+        graph = optimistic(graph) if self._hopeful else graph
         large = any(spec.large for step in graph.steps for spec in step.bound.outputs)
         fusion_limit = self._fusion_limit or (_FUSION_LIMIT_LARGE if large else _FUSION_LIMIT_SMALL)
         b = Builder(self._host, fusion_limit)

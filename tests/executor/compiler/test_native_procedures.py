@@ -21,7 +21,7 @@ def wholly_native(function, *inputs):
     """Its results, from generated code alone."""
     plan = native(traced(function, *inputs))
     assert plan.program.wholly_native
-    plan._plain = None
+    plan._fallback = None
     return run(plan, inputs)
 
 

@@ -196,20 +196,34 @@ def _double_log(x: Value) -> tuple[Value, Value]:
     return _exact_sum(total, total_low + k.fma(low, octaves_low) + (series_low + s_low.fma(2, rest)))
 
 
-def _positive_power(x: Value, y: Value) -> Value:
-    if x.dtype == FLOAT32:
-        return exp(log(x.converted("fpext", FLOAT64)) * y.converted("fpext", FLOAT64)).converted("fptrunc", FLOAT32)
-    high, low = _double_log(x)
-    product, error = _exact_product(_log_edges(x, high), y)
+def log_high(x: Value) -> Value:
+    """With `log_low`, the logarithm of |x| for `power_from_log`."""
+    return _log_edges(abs(x), _double_log(abs(x))[0])
+
+
+def log_low(x: Value) -> Value:
+    return _double_log(abs(x))[1]
+
+
+def power_from_log(x: Value, high: Value, low: Value, y: Value) -> Value:
+    product, error = _exact_product(high, y)
     p, k = _exp_parts(_bounded(product), (abs(product) < _exp_limit(x.dtype)).select(low.fma(y, error), 0))
-    return scaled(p + 1, k)
+    return _power_edges(x, y, scaled(p + 1, k))
 
 
 def power(x: Value, y: Value) -> Value:
     if not x.code.module.host.has_fma:  # the exact products would cost more than the call
         return from_c("pow", x, y)
-    size = abs(x)
-    result = size.eq(1).select(1, _positive_power(size, y))
+    if x.dtype == FLOAT32:
+        wide = exp(log(abs(x).converted("fpext", FLOAT64)) * y.converted("fpext", FLOAT64))
+        return _power_edges(x, y, wide.converted("fptrunc", FLOAT32))
+    high, low = _double_log(abs(x))
+    return power_from_log(x, _log_edges(abs(x), high), low, y)
+
+
+def _power_edges(x: Value, y: Value, positive: Value) -> Value:
+    """x^y, from the usual value of |x|^y."""
+    result = abs(x).eq(1).select(1, positive)
     whole = y.intrinsic("floor").eq(y)
     odd = whole & (y * 0.5).intrinsic("floor").ne(y * 0.5)
     result = odd.select(result.intrinsic("copysign", x), result)

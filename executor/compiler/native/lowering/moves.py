@@ -18,7 +18,7 @@ from tapewire.wire.dtypes import FLOAT64, INT64, Shape
 # Adding into part of a tensor visits all of it, where NumPy visits that part. So it must be small, or the
 # part a fair share of it.
 _SMALL_BASE = 4096
-_SHARE = 8
+_SHARE = 16
 
 
 def _ranges(shape: Shape, index: tuple[slice, ...]) -> list[range]:

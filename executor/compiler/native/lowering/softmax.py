@@ -8,6 +8,9 @@ from tapewire.executor.ops.math.reductions import reduced_axes
 from tapewire.executor.ops.record import BoundOp
 from tapewire.wire.dtypes import INT32
 
+# While they stay in a cache, loading the exponentials is quicker than computing them again.
+_CACHED_BYTES = 4 << 20
+
 
 def _last(x: LazyTensor) -> list[int]:
     return [len(x.shape) - 1]
@@ -63,6 +66,8 @@ def _log_sum_exp(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
 @rule("Softmax")
 def _softmax(b: Builder, bound: BoundOp, logits: LazyTensor) -> LazyTensor:
     weights = b.map("Exp", b.map("Sub", logits, b.reduce("Maximum", logits, _last(logits))))
+    if weights.size * weights.dtype.itemsize <= _CACHED_BYTES:
+        weights = b.in_memory(weights)
     return b.map("RealDiv", weights, total(b, weights, _last(logits)))
 
 

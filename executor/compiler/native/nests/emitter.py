@@ -154,9 +154,23 @@ class NestEmitter:
         if sink.chunk_step:
             pointer = code.at(pointer, self._chunk * sink.chunk_step, value.dtype)
         stride = self._nest.affines[sink.access.position].steps[-1]
+        if sink.access.lookup is not None and (index := self._values[sink.access.lookup]).lanes > 1:
+            return self._scatter(sink, pointer, index * sink.access.step + code.steps(stride, index.lanes), value)
         if sink.revisits:
             value = self._combined(sink, code.load(pointer, value.dtype, value.lanes, mask, stride), value)
         code.store(pointer, value, mask, stride)
+
+    def _scatter(self, sink: Sink, pointer: str, offsets: Value, values: Value) -> None:
+        """One lane after another, since two may meet at one element."""
+        code, dtype, lanes = self._code, values.dtype, values.lanes
+        places = [code.stack(f"[{lanes} x i64]", 64) for _ in range(2)]
+        code.store(places[0], offsets)
+        code.store(places[1], values)
+        count = lanes if self._in_row is None else elementwise.minimum(self._nest.shape[-1] - self._indices[-1], lanes)
+        with code.loop(0, count) as lane:
+            target = code.at(pointer, code.load(code.at(places[0], lane, INT64), INT64), dtype)
+            value = code.load(code.at(places[1], lane, dtype), dtype)
+            code.store(target, self._combined(sink, code.load(target, dtype), value))
 
     def _position(self, position: int) -> Value:
         """Of the first lane."""

@@ -136,11 +136,7 @@ def _arranged(terms: _Terms, sinks: Sequence[Sink], host: TargetCpu) -> Nest:
     registers = 1 if shape[-1] < 16 * widest else 2 if work < _LONG_CHAIN else 4
     lanes = min(widest * registers, 1 << (shape[-1] - 1).bit_length())
     moved = tuple(Affine(a.offset, tuple(a.steps[axis] for axis, _ in loops)) for a in affines)
-    nest = Nest(shape, moved, listed, tuple(sinks), len(terms.pointers), lanes, shape[0])
-    # Lanes that scatter could collide.
-    if any(sink.access.lookup is not None and nest.depths[sink.access.lookup] == len(shape) - 1 for sink in sinks):
-        return dataclasses.replace(nest, lanes=1)
-    return nest
+    return Nest(shape, moved, listed, tuple(sinks), len(terms.pointers), lanes, shape[0])
 
 
 def _chunk_length(nest: Nest, writes: Sequence[Write]) -> int:

@@ -1,0 +1,83 @@
+"""Rewrites a graph for the usual case, in which its gradients are finite.
+
+A mask changes only what is not finite, yet working out the masks is often most of a backward pass. So they are left
+out, and the graph fails instead wherever one might have mattered. Its caller then runs the graph as it was.
+"""
+
+from collections.abc import Sequence
+
+from tapewire.executor.compiler.passes.simplify import simplified
+from tapewire.executor.ir.graph import Graph, Step, subgraphs
+from tapewire.executor.ops.binding import bind_op
+from tapewire.executor.ops.record import BoundOp
+from tapewire.wire.dtypes import FLOAT32, FLOAT64
+
+_CHECKED_DTYPES = (FLOAT32, FLOAT64)
+# These give their first input back if it is finite.
+_GUARDS = frozenset(["_Masked", "_NanIfInfinite"])
+# For each op, the inputs from which any infinity or NaN always leaves one in the result.
+_PROPAGATING = {
+    **dict.fromkeys(["AddV2", "AddN", "Sub", "Mul", "Neg", "Square", "Cast", "Sum", "Mean"], slice(None)),
+    **dict.fromkeys(["MatMul", "BatchMatMulV2", "ConcatV2", "Pack", "Pad", "Tile", "_SliceAdd"], slice(None)),
+    **dict.fromkeys(["Reshape", "ExpandDims", "Squeeze", "Transpose", "ReverseV2", "BroadcastTo"], slice(None)),
+    **dict.fromkeys(["RealDiv", *_GUARDS], slice(1)),
+    "_ScatterAdd": slice(None, None, 2),
+}
+
+
+def _can_be_checked(bound: BoundOp) -> bool:
+    return all(spec.size and spec.dtype in _CHECKED_DTYPES for spec in bound.outputs)
+
+
+def _is_guard(bound: BoundOp) -> bool:
+    return bound.op.name in _GUARDS and _can_be_checked(bound)
+
+
+def has_guards(graph: Graph) -> bool:
+    """Whether `optimistic` would change it, or one of the graphs that it runs."""
+    return any(_is_guard(step.bound) or any(map(has_guards, subgraphs(step.bound))) for step in graph.steps)
+
+
+def optimistic(graph: Graph) -> Graph:
+    """Takes a simplified graph. The result either fails, or gives what that does. The graphs under it are unchanged."""
+    if not any(_is_guard(step.bound) for step in graph.steps):
+        return graph
+    specs, steps = list(graph.specs), []
+    # All is well if these are finite. Until that is checked, whatever follows from a guard is in doubt.
+    witnesses: dict[int, None] = {}
+    doubtful: set[int] = set()
+
+    def check() -> None:
+        for slot in witnesses:
+            steps.append(Step(bind_op("CheckNumerics", [specs[slot]]), (slot,), (len(specs),)))
+            specs.append(specs[slot])
+        witnesses.clear()
+        doubtful.clear()
+
+    for bound, reads, writes in _needed_without_masks(graph):
+        name = bound.op.name
+        passed_on = reads[_PROPAGATING[name]] if name in _PROPAGATING and _can_be_checked(bound) else ()
+        # Nothing in doubt may decide a failure, the length of a loop or a variable's value.
+        if (bound.may_fail or bound.op.runs_graphs or bound.op.updates) and (doubtful & {*reads} - {*passed_on}):
+            check()
+        if _is_guard(bound) or not witnesses.keys().isdisjoint(passed_on):
+            for slot in passed_on:
+                witnesses.pop(slot, None)
+            witnesses[writes[0]] = None
+        if _is_guard(bound) or not doubtful.isdisjoint(reads):
+            doubtful.update(writes)
+        if _is_guard(bound):
+            bound = bind_op("BroadcastTo", bound.inputs[:1], shape=bound.outputs[0].shape)
+        steps.append(Step(bound, reads, writes))
+    check()
+    return simplified(Graph(specs, graph.inputs, graph.constants, steps, graph.outputs))
+
+
+def _needed_without_masks(graph: Graph) -> Sequence[Step]:
+    """The guards among them have lost their masks."""
+    live, kept = set(graph.outputs), []
+    for step in reversed(graph.steps):
+        if step.bound.may_fail or not live.isdisjoint(step.outputs):
+            kept.append(step._replace(inputs=step.inputs[:1]) if _is_guard(step.bound) else step)
+            live.update(kept[-1].inputs)
+    return kept[::-1]
