@@ -1,4 +1,4 @@
-"""Emits the functions that Python calls: runs of instructions, and chunks of one launch.
+"""Emits the functions that Python calls: runs of instructions, for one thread or for a team.
 
 Each takes the frame, which starts with a header and a table of addresses, and then holds the buffers. A loop
 keeps all its state there, so it can return to Python in any iteration and be resumed at that very spot.
@@ -7,7 +7,8 @@ keeps all its state there, so it can return to Python in any iteration and be re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tapewire.executor.compiler.native.llvm.entry import HEADER_BYTES, NEXT_CHUNK, RESUME_AT
+from tapewire.executor.compiler.native import teams
+from tapewire.executor.compiler.native.llvm.entry import HEADER_BYTES, RESUME_AT
 from tapewire.executor.compiler.native.llvm.ir import Cell, IrFunction, Module, Value
 from tapewire.executor.compiler.native.lowering.tensors import Allocation
 from tapewire.executor.compiler.native.nests.emitter import NestEmitter
@@ -73,14 +74,17 @@ class Driver:
         cases = " ".join(f"i64 {i}, label %{label}" for i, label in enumerate(self._resumes, 1))
         code.emit(f"switch {resume_at}, label %start [{cases}]")
 
-    def define_share(self, name: str, launch: Launch) -> None:
-        """Takes chunks that no other thread has taken, at most as many as its second argument says."""
-        self._code = code = IrFunction(self._module, name, "i64", ["ptr", "i64"])
-        with code.loop(0, Value(code, "%p1", INT64)):
-            chunk = code.value(f"atomicrmw add ptr {code.at('%p0', NEXT_CHUNK)}, i64 1 monotonic", INT64)
-            code.leave_if(chunk >= launch.kernel.chunks, f"i64 {DONE}")
-            self._launch(launch, self._scope, chunk)
-        code.emit(f"ret i64 {DONE}")
+    def define_team(self, name: str, instructions: Sequence[Instruction]) -> None:
+        phases = []
+        for i, members in enumerate(teams.in_phases(instructions)):
+            phases.append(phase := teams.Phase(f"own.{name}.{i}", teams.chunks_of(members[0])))
+            self._code = code = IrFunction(self._module, phase.function, "i64", ["ptr", "i64"], "noinline")
+            if isinstance(members[0], Launch) and phase.chunks > 1:
+                self._launch(members[0], self._scope, Value(code, "%p1", INT64))
+            else:
+                self._emit(members, self._scope)
+            code.emit(f"ret i64 {DONE}")
+        teams.define_team(self._module, name, phases)
 
     def _from_table(self, slot: int) -> Address:
         return lambda: self._code.assign(f"load ptr, ptr {self._code.at('%p0', HEADER_BYTES + 8 * slot)}")

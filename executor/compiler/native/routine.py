@@ -1,13 +1,14 @@
 """A compiled program as a `Routine`."""
 
-import ctypes
 import functools
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from tapewire.executor.compiler.native import teams
 from tapewire.executor.compiler.native.driver import FAILED, PAUSED, TOO_MANY, Driver
 from tapewire.executor.compiler.native.host import TargetCpu
 from tapewire.executor.compiler.native.llvm import entry, jit
@@ -17,7 +18,6 @@ from tapewire.executor.compiler.native.nests.instructions import (
     ControlFlow,
     Instruction,
     Interpreted,
-    Launch,
     NativeProgram,
 )
 from tapewire.executor.compiler.plans.loops import too_many_iterations
@@ -42,8 +42,6 @@ from tapewire.executor.runtime.kernels import (
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import InternalError
 
-# A thread that comes late finds no chunks left and holds nobody up, so sharing pays early.
-_SHARE_COST = 80_000
 # What stays of a compilation, for each step of its graph and each line of its IR.
 _STEP_BYTES, _LINE_BYTES = 400, 30
 _ENTRY_COST = 2_000
@@ -67,15 +65,14 @@ class NativePlan:
         stages = _stages(program.instructions)
         names = {i: f"stage{i}" for i, stage in enumerate(stages) if not isinstance(stage[0], Interpreted)}
         for i, name in names.items():
-            if isinstance(first := stages[i][0], Launch) and _is_shared(first):
-                driver.define_share(name, first)
-            else:
-                driver.define_run(name, stages[i])
+            (driver.define_team if teams.is_shared(stages[i]) else driver.define_run)(name, stages[i])
         self._code = jit.load(module.text(), list(names.values()), host)
         self._footprint = Footprint(_STEP_BYTES * graph.size + _LINE_BYTES * self._code.lines)
         self._enter = entry.entrance()
         addresses = {i: self._code.addresses[name] for i, name in names.items()}
-        self._stages = [(stage[0], entry.Entry(addresses.get(i, 0))) for i, stage in enumerate(stages)]
+        self._stages = [
+            (stage[0], entry.Entry(addresses.get(i, 0)), teams.workload(stage)) for i, stage in enumerate(stages)
+        ]
         self._constants = tuple(buffer.constant for buffer in driver.constants)
         self._nbytes = sum(buffer.nbytes for buffer in (*program.inputs, *program.outputs, *driver.constants))
         self._limits, self._base = driver.limits, driver.base
@@ -92,7 +89,7 @@ class NativePlan:
         self.cost = _ENTRY_COST + program.cost
         self.overwrites = self.loop_overwrites = program.overwrites
         self.simple = not large and self._block_bytes <= _MAX_OWN_BLOCK and self.cost < INLINE_COST
-        alone = len(stages) == 1 and program.wholly_native and not _is_shared(stages[0][0])
+        alone = len(stages) == 1 and program.wholly_native and not teams.is_shared(stages[0])
         self._only_stage = addresses[0] if alone else None
 
     def fused_ops(self) -> list[list[str]]:
@@ -115,7 +112,7 @@ class NativePlan:
         if frame == entry.REFUSED:
             raise InternalError(f"a plan for {list(self.graph.input_specs)} was given arrays of other sizes.")
         memory, deadline = None, time.perf_counter() + TIME_SLICE_S
-        for first, function in self._stages:
+        for first, function, shared in self._stages:
             if time.perf_counter() > deadline:
                 yield BETWEEN_KERNELS
                 deadline = time.perf_counter() + TIME_SLICE_S
@@ -123,23 +120,24 @@ class NativePlan:
                 if memory is None:
                     memory = _Memory(inputs, results, block[frame - block.ctypes.data + self._base :])
                 yield from _interpret(first, memory, budget)
-            elif isinstance(first, Launch) and _is_shared(first):
-                ctypes.c_int64.from_address(frame + entry.NEXT_CHUNK).value = 0
-                chunks = first.kernel.chunks
-                count = min(max(part_count(first.cost, budget.threads), budget.threads), chunks)
+                continue
+            if shared:
+                teams.reset(frame)
+                count = min(max(part_count(shared.cost, budget.threads), budget.threads), shared.widest)
                 if count == 1:
-                    function(frame, chunks)
+                    function(frame, shared.chunks)
                 else:
-                    most = chunks if count <= budget.threads else -(-chunks // count)
+                    most = shared.chunks if count <= budget.threads else -(-shared.chunks // count)
                     # A part may outlive this generator, so it holds the code and the memory itself.
                     yield [functools.partial(_share, function, frame, most, self, block, inputs, results)] * count
+                status = teams.status_of(frame)
             else:
                 while (status := function(frame, 0)) == PAUSED:
                     yield None
-                if status == FAILED:
-                    return (yield from self._run_plainly(inputs, results, budget))
-                if status:
-                    raise too_many_iterations(self._limits[status - TOO_MANY])
+            if status == FAILED:
+                return (yield from self._run_plainly(inputs, results, budget))
+            if status:
+                raise too_many_iterations(self._limits[status - TOO_MANY])
         return results
 
     def _start(
@@ -169,27 +167,39 @@ def _share(function: Any, frame: int, most: int, *held: object) -> None:
     function(frame, most)
 
 
-def _is_shared(instruction: Instruction) -> bool:
-    return isinstance(instruction, Launch) and instruction.kernel.chunks > 1 and instruction.cost >= _SHARE_COST
-
-
 def _stages(instructions: Sequence[Instruction]) -> list[Sequence[Instruction]]:
-    """Python starts each stage: an interpreted op, a launch that threads share, or a short run of the rest."""
+    """Python starts each stage: an interpreted op, or a short run of the rest, which a team of threads may share."""
     stages: list[Sequence[Instruction]] = []
+    for _, group in itertools.groupby(instructions, teams.suits_a_team):
+        for run in _short_runs(list(group)):
+            if stages and _can_be_one_stage(stages[-1], run):
+                stages[-1] = [*stages[-1], *run]
+            else:
+                stages.append(run)
+    return stages
+
+
+def _cost(run: Sequence[Instruction]) -> float:
+    """A loop stops by itself."""
+    return sum(x.cost for x in run if not isinstance(x, ControlFlow) or x.bound.op is IF)
+
+
+def _short_runs(instructions: Sequence[Instruction]) -> Iterator[list[Instruction]]:
     run: list[Instruction] = []
     cost = 0.0
     for instruction in instructions:
-        if isinstance(instruction, Interpreted) or _is_shared(instruction):
-            stages.append([instruction])
-            run = []
-            continue
-        if not run or len(run) == _MAX_RUN or cost > TIME_SLICE_S * 1e9:
-            stages.append(run := [])
-            cost = 0.0
+        alone = isinstance(instruction, Interpreted) or (run and isinstance(run[0], Interpreted))
+        if run and (alone or len(run) == _MAX_RUN or cost > TIME_SLICE_S * 1e9):
+            yield run
+            run, cost = [], 0.0
         run.append(instruction)
-        # A loop stops by itself.
-        cost += 0 if isinstance(instruction, ControlFlow) and instruction.bound.op is not IF else instruction.cost
-    return stages
+        cost += _cost([instruction])
+    yield run
+
+
+def _can_be_one_stage(first: Sequence[Instruction], second: Sequence[Instruction]) -> bool:
+    is_short = len(first) + len(second) <= _MAX_RUN and _cost(first) <= TIME_SLICE_S * 1e9
+    return is_short and not any(isinstance(run[0], Interpreted) or teams.is_shared(run) for run in (first, second))
 
 
 class _Memory:

@@ -10,9 +10,9 @@ from tapewire.executor.compiler.native.llvm import jit
 from tapewire.executor.compiler.native.llvm.ir import Cell, IrFunction, Module, Value
 from tapewire.wire.dtypes import INT32, INT64
 
-# The frame's header: where a paused loop goes on, and, in a cache line of its own, the next chunk to take.
+# The frame's header: where a paused loop goes on, and, in a cache line of its own, what a team of threads shares.
 RESUME_AT = 0
-NEXT_CHUNK = 64
+NEXT_CHUNK, CHUNKS_DONE, TEAM_STATUS = 64, 72, 80
 HEADER_BYTES = 128
 # A block needs this many more bytes than its frame, which starts at its first aligned address.
 SLACK_BYTES = 64

@@ -1,0 +1,109 @@
+"""Lets several threads go through a run of instructions together, with no return to Python in between.
+
+The run is a list of phases, each of one or more chunks, and all the chunks are numbered in order. A thread takes the
+next number once every earlier phase is finished. So it only ever waits for a chunk that another thread is computing,
+one thread is enough, and one that comes late holds nobody up.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tapewire.executor.compiler.native.llvm.entry import CHUNKS_DONE, NEXT_CHUNK, TEAM_STATUS
+from tapewire.executor.compiler.native.llvm.ir import Cell, IrFunction, Module, Value
+from tapewire.executor.compiler.native.nests.instructions import Assertion, Instruction, Launch
+from tapewire.wire.dtypes import BOOL, INT64
+
+# Waking a second thread pays once it can share this much.
+_SHARE_COST = 80_000
+# The others would spin for too long beside a launch that costs more, and cannot be shared.
+_MOST_ALONE_COST = 150_000
+
+
+class Phase(NamedTuple):
+    # Of the frame and a chunk's number. It returns 0 unless a check has failed.
+    function: str
+    chunks: int
+
+
+class Workload(NamedTuple):
+    cost: float
+    chunks: int
+    # The most chunks in one phase: more threads than this would find nothing to do.
+    widest: int
+
+
+def chunks_of(instruction: Instruction) -> int:
+    return instruction.kernel.chunks if isinstance(instruction, Launch) else 1
+
+
+def suits_a_team(instruction: Instruction) -> bool:
+    is_brief = chunks_of(instruction) > 1 or instruction.cost <= _MOST_ALONE_COST
+    return isinstance(instruction, Launch | Assertion) and is_brief
+
+
+def is_shared(run: Sequence[Instruction]) -> bool:
+    return sum(x.cost for x in run if chunks_of(x) > 1) >= _SHARE_COST and all(map(suits_a_team, run))
+
+
+def workload(run: Sequence[Instruction]) -> Workload | None:
+    """None for a run that is not shared."""
+    if not is_shared(run):
+        return None
+    chunks = [chunks_of(phase[0]) for phase in in_phases(run)]
+    return Workload(sum(x.cost for x in run), sum(chunks), max(chunks))
+
+
+def in_phases(run: Sequence[Instruction]) -> list[list[Instruction]]:
+    """A launch of several chunks is a phase, and so is all that lies between two such."""
+    phases: list[list[Instruction]] = []
+    for instruction in run:
+        if not phases or chunks_of(instruction) > 1 or chunks_of(phases[-1][0]) > 1:
+            phases.append([])
+        phases[-1].append(instruction)
+    return phases
+
+
+def define_team(module: Module, name: str, phases: Sequence[Phase]) -> None:
+    """A function of the frame, and of the most chunks that this call may take."""
+    code = IrFunction(module, name, "i64", ["ptr", "i64"])
+    following, done, status = (code.at("%p0", offset) for offset in (NEXT_CHUNK, CHUNKS_DONE, TEAM_STATUS))
+    allowance, start = Cell(Value(code, "%p1", INT64)), 0
+
+    def read(pointer: str) -> Value:
+        return code.value(f"load atomic i64, ptr {pointer} acquire, align 8", INT64)
+
+    def compute(phase: Phase, chunk: Value) -> None:
+        returned = code.call("i64", phase.function, "ptr %p0", chunk)
+        failed = Value(code, returned, INT64).ne(0)
+        code.either(failed, lambda: code.emit(f"store atomic i64 {returned}, ptr {status} release, align 8"), None)
+
+    for phase in phases:
+        look, test, wait, take, work, end = (code.fresh() for _ in range(6))
+        code.enter(look)
+        number = read(following)
+        code.branch(number < start + phase.chunks, test, end)
+        code.emit(f"{test}:")
+        code.branch(read(done) < start, wait, take)
+        code.emit(f"{wait}:")
+        code.call("i32", "sched_yield")
+        code.emit(f"br label %{look}\n{take}:")
+        exchanged = code.assign(f"cmpxchg ptr {following}, {number}, {number + 1} monotonic monotonic")
+        code.branch(code.value(f"extractvalue {{i64, i1}} {exchanged}, 1", BOOL), work, look)
+        code.emit(f"{work}:")
+        code.either(read(status).eq(0), lambda: compute(phase, number - start), None)  # noqa: B023
+        code.assign(f"atomicrmw add ptr {done}, i64 1 release")
+        allowance.set(allowance.get() - 1)
+        code.leave_if(allowance.get().eq(0), "i64 0")
+        code.emit(f"br label %{look}\n{end}:")
+        start += phase.chunks
+    code.emit("ret i64 0")
+
+
+def reset(frame: int) -> None:
+    ctypes.memset(frame + NEXT_CHUNK, 0, TEAM_STATUS + 8 - NEXT_CHUNK)
+
+
+def status_of(frame: int) -> int:
+    """Once every call has returned."""
+    return ctypes.c_int64.from_address(frame + TEAM_STATUS).value
