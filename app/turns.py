@@ -3,10 +3,13 @@
 import asyncio
 import enum
 import gc
+import threading
 from collections import deque
 from collections.abc import Callable, Generator
+from contextlib import closing
 from typing import Any, Generic, TypeVar
 
+import anyio
 from anyio.abc import TaskGroup
 from anyio.lowlevel import RunVar
 
@@ -126,6 +129,28 @@ async def in_turns(work: Callable[[], T], queue: TurnQueue) -> T:
 
     job = Job(steps(), queue)
     return await job.finish(job.take_turn())
+
+
+async def on_thread(work: Callable[[], T]) -> T:
+    """Like `in_turns`, for work whose single steps on arrays may be long. If cancelled, it ends at its next `pause`."""
+    abandoned = threading.Event()
+
+    def steps() -> Steps[T]:
+        yield from ()
+        return work()
+
+    def run() -> Any:
+        with closing(Pausable(steps())) as pausable:
+            try:
+                while not abandoned.is_set():
+                    pausable.advance(_TURN_S)
+            except StopIteration as done:
+                return done.value
+
+    try:
+        return await anyio.to_thread.run_sync(run, abandon_on_cancel=True)  # type: ignore[no-any-return]
+    finally:
+        abandoned.set()
 
 
 def as_task(steps: Steps[T], engine: Engine, tasks: TaskGroup, name: str) -> Generator[Any, None, T]:

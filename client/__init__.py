@@ -9,8 +9,9 @@ async with tw.connect(url) as ctx:
     print(await tape.gradient(y, x))
 
 `connection` opens a `Context`. An op on a `Tensor` goes to `dispatch/`, which checks it and buffers its command, and
-a read has `transport/` deliver the buffer. `tape`, `tracing/` and `optimizers/` build on those, in that order. Of the
-service, the client imports only the op table, the library, the formula language and `wire/`, unless it embeds one.
+a read has `transport/` deliver the buffer. `tape`, `tracing/`, `transforms/` and `optimizers/` build on those, in that
+order. Of the service, the client imports only the op table, the library, the formula language and `wire/`, unless it
+embeds one.
 """
 
 from tapewire.client import functions, ops
@@ -24,6 +25,10 @@ from tapewire.client.tensor import Tensor, Variable
 from tapewire.client.tracing.control_flow import cond, scan, while_loop
 from tapewire.client.tracing.custom_gradients import custom_gradient
 from tapewire.client.tracing.function import Function
+from tapewire.client.transforms.batching import vmap
+from tapewire.client.transforms.checkpoints import checkpoint
+from tapewire.client.transforms.custom_tangents import custom_jvp
+from tapewire.client.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp
 from tapewire.client.transport.retries import NetworkError
 from tapewire.wire.errors import (
     AbortedError,
@@ -48,7 +53,8 @@ __all__ = [
     "DeadlineExceededError", "FailedPreconditionError", "Function", "InternalError", "InvalidArgumentError",
     "Momentum", "NetworkError", "NotFoundError", "PermissionDeniedError", "ResourceExhaustedError", "Tape",
     "TapewireError", "Tensor", "UnauthenticatedError", "UnavailableError", "UnimplementedError", "Variable",
-    "all_reduce", "cond", "connect", "connect_blocking", "custom_gradient", "ops", "replicate", "scan", "shards",
+    "all_reduce", "checkpoint", "cond", "connect", "connect_blocking", "custom_gradient", "custom_jvp", "grad",
+    "hessian", "jacfwd", "jacrev", "jvp", "ops", "replicate", "scan", "shards", "value_and_grad", "vjp", "vmap",
     "while_loop",
 ]  # fmt: skip
 __all__ += functions.__all__

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from tapewire.client.dispatch.builder import CallerState, CommandBuilder, TapeLog
 from tapewire.client.dispatch.session import Session
@@ -21,6 +21,7 @@ from tapewire.wire.errors import FailedPreconditionError, InvalidArgumentError
 from tapewire.wire.replies import NullReason
 
 Unconnected = Literal["none", "zero"]
+Mode = Literal["auto", "forward", "reverse"]
 
 # Stands for an op whose inside only the service knows. A gradient may pass to any of its inputs.
 OPAQUE = BoundOp(dataclasses.replace(OPS["Call"], infer=lambda: [spec(FLOAT64, ())]), {}, [])
@@ -106,12 +107,17 @@ class Tape:
         found = self._derivative(commands.Hvp, [y], xs, [x._spec for x in xs], unconnected, directions)
         return rebuild(structure, found)
 
-    def jacobian(self, target: Tensor, sources: Any, unconnected: Unconnected = "none") -> Any:
-        """A Jacobian for each source, with the target's shape followed by the source's. It takes the cheaper mode."""
+    def jacobian(self, target: Tensor, sources: Any, unconnected: Unconnected = "none", mode: Mode = "auto") -> Any:
+        """A Jacobian for each source, with the target's shape followed by the source's.
+
+        It takes the cheaper mode, unless `mode` is "forward" or "reverse".
+        """
+        if mode not in get_args(Mode):
+            raise InvalidArgumentError(f"mode must be 'auto', 'forward' or 'reverse', but it is {mode!r}.")
         y, (xs, structure) = self._one(target, "jacobian", scalar=False), self._tensors(sources, "sources")
         require_readable("jacobian: the target or a source", *(x._spec for x in (y, *xs)))
         specs = [x._spec.with_shape(y.shape + x.shape) for x in xs]
-        return rebuild(structure, self._derivative(commands.Jacobian, [y], xs, specs, unconnected))
+        return rebuild(structure, self._derivative(commands.Jacobian, [y], xs, specs, unconnected, mode=mode))
 
     def hessian(self, target: Tensor, sources: Any, unconnected: Unconnected = "none") -> Any:
         """The Hessian of a scalar. For several sources, `hessian[a][b]` has a's shape followed by b's."""
@@ -194,6 +200,7 @@ class Tape:
         specs: list[Spec],
         unconnected: Unconnected,
         directions: Sequence[Tensor] = (),
+        **fields: Any,
     ) -> Iterator[Tensor | None]:
         """Writes the command, and gives a result for each of `specs`. `directions` are its seeds or its tangents."""
         if unconnected not in ("none", "zero"):
@@ -212,7 +219,7 @@ class Tape:
                 ids["output_gradients" if kind is commands.Gradient else "tangents"] = [x.id for x in directions]
             # Inside its own block a persistent tape records this work too, as it does any other.
             record = self._persistent and self._log in builder.active
-            builder.commands.append(kind(tape=self.id, unconnected="zero", record=record, **ids))
+            builder.commands.append(kind(tape=self.id, unconnected="zero", record=record, **ids, **fields))
             self.null_reasons = self._nulls(kind, targets, sources) if unconnected == "none" else [None] * len(specs)
             for outer in builder.active:
                 if record or outer is not self._log:

@@ -41,6 +41,10 @@ REFERENCE_GROUPS = {
     "Tensors and variables": ["Tensor", "Variable"],
     "Taking derivatives": ["Tape", "custom_gradient"],
     "Tracing, branches and loops": ["Function", "cond", "while_loop", "scan"],
+    "Transforming functions": [
+        *("grad", "value_and_grad", "jvp", "vjp", "jacfwd", "jacrev", "hessian"),
+        *("vmap", "custom_jvp", "checkpoint"),
+    ],
     "Training": ["SGD", "Momentum", "Adam"],
     "Working across replicas": ["replicate", "all_reduce", "shards"],
 }
@@ -116,7 +120,7 @@ def docstring(name, thing):
 def reference_entries(name):
     """A function; or a class, and then the members that it does not share with a class listed before it."""
     thing = getattr(tw, name)
-    is_called = not inspect.isclass(thing) or hasattr(thing, "step")
+    is_called = not inspect.isclass(thing) or hasattr(thing, "step") or name.islower()
     yield f"### `{call_text(f'tw.{name}', thing) if is_called else f'tw.{name}'}`"
     yield docstring(name, thing)
     if name == "connect":

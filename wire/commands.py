@@ -223,6 +223,7 @@ class Point(Body, kw_only=True):
 
 class Evaluation(Point, kw_only=True):
     hessian: bool = False
+    sparse: Annotated[bool, Meta(description="Answers each Jacobian and Hessian block as a SparseBlock.")] = False
     direction: Annotated[dict[str, Operand], Meta(description="Adds `jvp` and `hvp` along it.")] | None = None
     output_gradient: Annotated[Operand, Meta(description="Weights the value before differentiating.")] = None
     points: (

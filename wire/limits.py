@@ -27,6 +27,7 @@ class FixedLimits:
     max_einsum_length: int = _limit(4096, "characters in Einsum's equation")
     max_einsum_product_bytes: int = _limit(256 << 20, "a product within Einsum, or 4 times its largest tensor if more")
     max_checked_derivatives: int = _limit(250_000, "derivatives that one check compares")
+    max_sparse_entries: int = _limit(100_000_000, "entries of a sparsity pattern, and links on the way to it")
     max_list_entries: int = _limit(1_000_000, "entries of one list in a formula")
     max_id_length: int = _limit(128, "characters in an id")
     max_csv_line_length: int = _limit(8 << 20, "characters in one line of a CSV file")

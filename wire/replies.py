@@ -8,6 +8,7 @@ from tapewire.wire.commands import Param, Values, described_as
 from tapewire.wire.dtypes import Array, DTypeName, Shape
 
 Numbers = Annotated[Any, described_as("Numbers")]
+Derivative = Annotated[Any, described_as("Derivative")]
 Result = Annotated[Any, described_as("Result")]
 Shards = Annotated[
     list[Shape] | None, Meta(description="Only of a parallel tensor: each replica's shape. `shape` is the first.")
@@ -133,12 +134,21 @@ class Gradients(Reply):
     reasons: list[NullReason | None] | None = None
 
 
+class SparseBlock(Reply):
+    """A matrix between two flattened tensors: its entries by row and then column, counted from 0. The rest is 0."""
+
+    shape: list[int]
+    rows: Numbers
+    cols: Numbers
+    values: Numbers
+
+
 class Evaluated(Reply):
-    """`gradients[name]` has the value's shape followed by the input's."""
+    """`gradients[name]` has the value's shape followed by the input's. With `sparse`, each block is a SparseBlock."""
 
     value: Numbers
-    gradients: dict[str, Numbers]
-    hessian: dict[str, dict[str, Numbers]] | None = None
+    gradients: dict[str, Derivative]
+    hessian: dict[str, dict[str, Derivative]] | None = None
     jvp: Numbers = None
     hvp: dict[str, Numbers] | None = None
     # Where a NaN or an infinity arose, and what the formula probably meant otherwise.

@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         "--wrt", action="append", metavar="NAMES", help="what to differentiate for, like a,b (default: each float --at)"
     )
     add("--hessian", action="store_true", help="add the second derivatives")
+    add("--sparse", action="store_true", help="print each Jacobian and Hessian block as its rows, columns and values")
     add("--url", default=os.environ.get("TAPEWIRE_URL"), help="a service to ask (TAPEWIRE_URL; default: this process)")
     # The service reads the same variable, as a list of its keys.
     key = os.environ.get("TAPEWIRE_API_KEY", "").partition(",")[0].strip()
@@ -71,7 +72,7 @@ def _with_minus_shielded(argv: Sequence[str]) -> list[str]:
     """argparse would take the formula `-x^2` for a flag, but not once it starts with a space."""
     words = list(argv)
     for i, (before, word) in enumerate(zip(["", *argv], argv, strict=False)):
-        is_value = before.startswith("--") and "=" not in before and before != "--hessian"
+        is_value = before.startswith("--") and "=" not in before and before not in ("--hessian", "--sparse")
         if re.match("-[^-]", word) and word != "-h" and not is_value:
             words[i] = " " + word
     return words
@@ -99,7 +100,8 @@ def _request(arguments: argparse.Namespace) -> bytes:
             remedy = f", as it is no column{suggestion(name, columns)}" if columns else " or in --data FILE."
             raise InvalidArgumentError(f"the formula uses {shown(name)}. Give it as --at {name}=VALUE{remedy}")
     try:
-        return msgspec.json.encode({"expr": expr, "inputs": inputs, "wrt": wrt, "hessian": arguments.hessian})
+        flags = {name: True for name in ("hessian", "sparse") if getattr(arguments, name)}
+        return msgspec.json.encode({"expr": expr, "inputs": inputs, "wrt": wrt, **flags})
     except UnicodeEncodeError:
         raise InvalidArgumentError("the formula or a name has bytes that are not text in this locale.") from None
 

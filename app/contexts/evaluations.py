@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapewire.app.contexts.invocation import Invocation, Stages, one_call
+from tapewire.app.contexts.sparse import layout_for
 from tapewire.app.contexts.state import ContextState
 from tapewire.executor.ops.spec import spec_of
 from tapewire.executor.runtime.dispatcher import Dispatcher
@@ -70,7 +71,8 @@ def start(context: ContextState, names: Names | None, command: Question) -> Invo
     for i in stacked:  # last of all, as a result that nothing holds yet would not outlast a pause
         with located(f"the points' values of {function.param_names[i]!r}"):
             arguments[i] = Dispatcher(lane).op("Pack", *arguments[i])
-    return Invocation(context, lane, function, arguments, functools.partial(_evaluated, function, wanted))
+    stages = functools.partial(_evaluated, function, wanted, command.sparse and bool(wrt))
+    return Invocation(context, lane, function, arguments, stages)
 
 
 def start_call(context: ContextState, names: Names, command: commands.Grad) -> Invocation:
@@ -81,23 +83,28 @@ def start_call(context: ContextState, names: Names, command: commands.Grad) -> I
     return Invocation(context, Lane(context.engine), function, arguments, one_call(function, ModelOutputs))
 
 
-def _evaluated(function: Definition, wanted: Wanted, run: Invocation) -> Stages[Evaluated]:
+def _evaluated(function: Definition, wanted: Wanted, sparse: bool, run: Invocation) -> Stages[Evaluated]:
     """Masks change nothing that is finite, so the plan without them is tried first."""
+    point = [x.spec.row() if i in wanted.stacked else x.spec for i, x in enumerate(run.arguments)]
+    arguments, layout = run.arguments, (yield from layout_for(run, function, wanted, point)) if sparse else None
+    if layout is not None:
+        arguments, wanted = arguments + layout.arguments(), wanted._replace(passes=layout.counts)
     hopeful = bool(wanted.wrt or wanted.along) and not function.needs_masks
     arrays = yield from run.call(
-        function.derived(Evaluator, wanted._replace(mode=Mode.UNMASKED) if hopeful else wanted)
+        function.derived(Evaluator, wanted._replace(mode=Mode.UNMASKED) if hopeful else wanted), arguments
     )
     finite = _are_finite(arrays)
     if hopeful and not finite and not _are_finite(arrays[1:]):
         del arrays
         run.release_results()
-        arrays = yield from run.call(function.derived(Evaluator, wanted))
+        arrays = yield from run.call(function.derived(Evaluator, wanted), arguments)
         finite = function.needs_masks = _are_finite(arrays)
-    reply = wanted.reply(iter(arrays))
-    point = [x.spec.row() if i in wanted.stacked else x.spec for i, x in enumerate(run.arguments)]
+    reply = wanted.reply(layout.by_blocks(arrays) if layout else iter(arrays))
     habits = function.specialised(tuple(point[: len(function.params)])).facts or []
     faults = [] if finite else [(yield from _explained(run, function, wanted, reply))]
     reply.warnings = faults + habits or None
+    if layout is not None:
+        layout.describe(reply)
     return reply
 
 

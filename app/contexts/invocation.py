@@ -5,9 +5,9 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import AsyncExitStack, closing
 from typing import Any, TypeAlias, TypeVar
 
-from tapewire.app.concurrency import Disconnect, within
+from tapewire.app.concurrency import Disconnect, submit, within
 from tapewire.app.contexts.state import ContextState
-from tapewire.app.turns import Job, TurnQueue
+from tapewire.app.turns import Job, TurnQueue, on_thread
 from tapewire.executor.ops.parallel import require_readable
 from tapewire.executor.runtime.engine import Lane
 from tapewire.executor.runtime.handles import Handle
@@ -17,7 +17,7 @@ from tapewire.wire.errors import TapewireError
 
 T = TypeVar("T")
 # Like a coroutine, but its first part can run at once, in order with the commands around it.
-Stages: TypeAlias = Generator[asyncio.Future[None], None, T]
+Stages: TypeAlias = Generator[asyncio.Future[Any], None, T]
 
 
 class Invocation:
@@ -35,11 +35,12 @@ class Invocation:
         stages: Callable[["Invocation"], Stages[Any]],
     ) -> None:
         self.lane = lane
+        self._tasks = context.tasks
         self.arguments = list(arguments)
         self._captured = [value_of(context.local(capture)) for capture in function.captures]
         self._held = [x for x in self.arguments + self._captured if x.buffer is not None]
         self._results: list[Handle] = []
-        self._awaited: asyncio.Future[None] | None = None
+        self._awaited: asyncio.Future[Any] | None = None
         for handle in self._held:
             handle.hold()
         self.stages = stages(self)
@@ -62,13 +63,27 @@ class Invocation:
             if handle.buffer is not None:
                 handle.buffer.users += 1
                 self._results.append(handle)
-        for handle in results:
+        return (yield from self._arrays(results))
+
+    def inputs_at(self, positions: Sequence[int]) -> Stages[list[Array]]:
+        """The values of some of the arguments and captures, which are counted in that order."""
+        inputs = self.arguments + self._captured
+        return self._arrays([inputs[i] for i in positions])
+
+    def on_thread(self, work: Callable[[], T]) -> Stages[T]:
+        """For long work that calls `pause`, and touches no engine. It ends soon after `close`."""
+        self._awaited = outcome = submit(self._tasks, on_thread(work))
+        yield outcome
+        return outcome.result()
+
+    def _arrays(self, handles: Sequence[Handle]) -> Stages[list[Array]]:
+        for handle in handles:
             while handle.waiters is not None:
                 self._awaited = self.lane.engine.computed(handle)
                 yield self._awaited
             if handle.error is not None:
                 raise handle.error.with_fields()
-        return [handle.array for handle in results]
+        return [handle.array for handle in handles]
 
     def release_results(self) -> None:
         while self._results:

@@ -60,6 +60,10 @@ _NAMED: dict[str, Schema] = {
         "description": "Nested lists, or with `?encoding=base64` a Literal.",
         "anyOf": [reference("Values"), reference("Literal")],
     },
+    "Derivative": {
+        "description": "Numbers, or with `sparse` a SparseBlock.",
+        "anyOf": [reference("Values"), reference("Literal"), reference("SparseBlock")],
+    },
     "Result": {
         "description": "What the command's own route would answer.",
         "anyOf": [reference(kind.__name__) for kind in _RESULTS],
@@ -70,7 +74,9 @@ _NAMED: dict[str, Schema] = {
 
 def components_of(kinds: Sequence[Any]) -> dict[str, Schema]:
     """The schemas of these types, and of all that they lead to, by name."""
-    _, components = msgspec.json.schema_components([*kinds, commands.Literal, *_RESULTS], ref_template=_REF)
+    _, components = msgspec.json.schema_components(
+        [*kinds, commands.Literal, replies.SparseBlock, *_RESULTS], ref_template=_REF
+    )
     for schema in components.values():
         _spell_out(schema)
     return components | _NAMED

@@ -1,7 +1,7 @@
 """Runs Python code on placeholders, and defines what it did as a function on the service."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from tapewire.client.dispatch.builder import CallerState, CommandBuilder
 from tapewire.client.dispatch.session import Session
@@ -48,6 +48,14 @@ class FunctionBuilder(CommandBuilder):
         self.log = OpLog()
         # Each is told of the variables that a command may have updated.
         self.on_write: list[Callable[[Sequence[Tensor]], None]] = []
+
+    def __enter__(self) -> Self:
+        """For a `with` block in which it is defined, or given up."""
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # A body and its tensors are a cycle, which must not keep the context's tensors and functions alive.
+        self.captured, self.lifted, self.callees = {}, {}, []
 
     def sync_tapes(self, state: CallerState) -> None:
         super().sync_tapes(state)
@@ -124,6 +132,8 @@ class RemoteFunction:
         carried: bool = False,
         gradient: "RemoteFunction | None" = None,
         transparent: bool = False,
+        tangent: "RemoteFunction | None" = None,
+        checkpoint: bool = False,
     ) -> None:
         """The `lifted` parameters go at `position`, or last. If `carried`, they are returned there too.
 
@@ -132,7 +142,8 @@ class RemoteFunction:
         body, batch = traced.body, traced.body.session.batch
         self._batch = batch
         self.name: str = next(batch.function_names)
-        self.captured: dict[int, Tensor] = body.captured | (gradient.captured if gradient else {})
+        rule = gradient or tangent
+        self.captured: dict[int, Tensor] = body.captured | (rule.captured if rule else {})
         self.guards, self.writes, self.draws = body.guards, body.writes(), body.draws()
         extra = [body.lifted_params[key].id if key in body.lifted else body.take_id() for key in lifted]
         # For each result, the positions of the inputs it depends on: the parameters, then the captured tensors.
@@ -144,9 +155,9 @@ class RemoteFunction:
         params[at:at] = extra
         if carried:
             returns[at:at] = extra
-        rule = gradient.name if gradient else None
+        rules = {"gradient": gradient and gradient.name, "tangent": tangent and tangent.name, "checkpoint": checkpoint}
         with body.session.lock:
-            batch.define(name=self.name, params=params, body=body.commands, returns=returns, gradient=rule)
+            batch.define(name=self.name, params=params, body=body.commands, returns=returns, **rules)
 
     def is_current(self) -> bool:
         """False once a setting that it built in has changed, or the `trainable` of a variable, and so its key."""

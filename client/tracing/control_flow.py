@@ -81,7 +81,8 @@ def cond(condition: Any, then: Callable[..., Any], otherwise: Callable[..., Any]
             "dtype and shape."
         )
     lifted = lifted_by(first, second)
-    branches = {"then": RemoteFunction(first, lifted), "else": RemoteFunction(second, lifted)}
+    with first.body, second.body:
+        branches = {"then": RemoteFunction(first, lifted), "else": RemoteFunction(second, lifted)}
     specs = _following(inputs[0]._spec, first.specs)
     return rebuild(first.structure, iter(issue_call(session, "If", [*inputs, *lifted.values()], specs, branches)))
 
@@ -106,11 +107,12 @@ def while_loop(
     test = _trace(session, condition, structure, step.specs)
     _require_condition("while_loop: the condition", test.specs)
     lifted = lifted_by(test, step)
-    attrs = {
-        "cond": RemoteFunction(test, lifted),
-        "body": RemoteFunction(step, lifted, carried=True),
-        "max_iterations": int(max_iterations),
-    }
+    with test.body, step.body:
+        attrs = {
+            "cond": RemoteFunction(test, lifted),
+            "body": RemoteFunction(step, lifted, carried=True),
+            "max_iterations": int(max_iterations),
+        }
     inputs = [*carries, *lifted.values()]
     specs = _following(test.specs[0], [x._spec for x in inputs])
     results = rebuild(structure, iter(issue_call(session, "While", inputs, specs, attrs)))
@@ -139,6 +141,7 @@ def scan(body: Callable[[Any, Any], tuple[Any, Any]], initial: Any, xs: Any) -> 
     lifted, count = lifted_by(step), len(carries)
     inputs = [*carries, *lifted.values()]
     stacked = [spec.stacked(len(arrays[0])) for spec in step.specs[count:]]
-    attrs = {"body": RemoteFunction(step, lifted, count, carried=True), "num_carry": len(inputs)}
+    with step.body:
+        attrs = {"body": RemoteFunction(step, lifted, count, carried=True), "num_carry": len(inputs)}
     results = issue_call(session, "Scan", inputs + arrays, [x._spec for x in inputs] + stacked, attrs)
     return rebuild(step.structure, iter(results[:count] + results[len(inputs) :]))  # type: ignore[no-any-return]

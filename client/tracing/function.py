@@ -103,7 +103,8 @@ class Function:
         if trace is None:
             traced = (arguments or CallArguments(self._session, args, kwargs)).trace(self._function)
             lifted = lifted_by(traced)
-            remote = RemoteFunction(traced, lifted, transparent=True)
+            with traced.body:
+                remote = RemoteFunction(traced, lifted, transparent=True)
             trace = _CachedTrace(remote, traced.specs, traced.structure, self._session.revision)
             inputs = [*inputs, *lifted.values()]
             if not lifted:  # else it closed over tensors of the trace that is under way, and ends with that

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from tapewire.client.dispatch.builder import CallerState
 from tapewire.client.dispatch.session import Session
@@ -34,9 +34,6 @@ class ReadableBuilder(FunctionBuilder):
         self._forward_ids: set[str] = set()
         for x in inputs:
             self.param(x._spec, kind_of(x))
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self.has_run:

@@ -9,14 +9,19 @@ from tapewire.executor.runtime.handles import Handle
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.tracing import Trace, Traceable, value_of
 from tapewire.gradients.masks.step import Mode
+from tapewire.gradients.sparsity.colouring import PassCounts
+from tapewire.gradients.sparsity.passes import Seeding, hessian_entries, jacobian_entries
 from tapewire.gradients.tape import GradientTape
 from tapewire.gradients.transforms.batching.batcher import Batchable
 from tapewire.gradients.transforms.batching.chunks import mapped
-from tapewire.gradients.transforms.queries import DerivativeQuery
+from tapewire.gradients.transforms.jacobians import Differentiator
+from tapewire.gradients.transforms.queries import DerivativeQuery, Kind
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import InvalidArgumentError, shown, suggestion
 from tapewire.wire.pauses import paced
 from tapewire.wire.replies import Evaluated
+
+_ARRAYS_OF_A_COLOURING = 3
 
 
 class Wanted(NamedTuple):
@@ -32,6 +37,8 @@ class Wanted(NamedTuple):
     # Which of the function's outputs, if it may have several.
     output: int | None = None
     mode: Mode = Mode.MASKED
+    # For a sparse answer: the passes of the Jacobian, and then of the Hessian if that is wanted.
+    passes: tuple[PassCounts, ...] = ()
 
     def reply(self, arrays: Iterator[Array]) -> Evaluated:
         reply = Evaluated(next(arrays), {name: next(arrays) for name in self.wrt})
@@ -75,10 +82,48 @@ def source_named(trace: Trace, function: Definition, given: Mapping[str, Handle]
     return source
 
 
-class Evaluator(Traceable):
-    """A function together with its derivatives. It takes the parameters, then the directions, then the output gradient.
+class Recorded(NamedTuple):
+    """A function's call on a tape. The `target` is its value, weighted and summed if there is an output gradient."""
 
-    Its facts say which gradients are null.
+    tape: GradientTape
+    value: Handle
+    target: Handle
+    sources: list[Handle]
+    moved: list[Handle]
+    tangents: list[Handle]
+
+
+def recorded(trace: Trace, function: Definition, wanted: Wanted, arguments: Sequence[Handle]) -> Recorded:
+    """The arguments are the parameters, then the directions, then the output gradient."""
+    plain = trace.dispatcher
+    given = dict(zip(function.param_names, arguments, strict=False))
+    extras = arguments[len(given) :]
+    sources = [source_named(trace, function, given, name) for name in paced(wanted.wrt)]
+    moved = [source_named(trace, function, given, name) for name in wanted.along or ()]
+    tangents = [
+        _like(plain, f"direction[{name!r}]", t, x)
+        for name, t, x in zip(wanted.along or (), extras, moved, strict=False)
+    ]
+    tape = GradientTape()
+    for source in sources + moved:
+        tape.watch(source)
+    recording = Dispatcher(trace.tracer, [tape])
+    target = value = single_value(trace, recording, function, list(given.values()), wanted.output)
+    if wanted.weighted:
+        weights = _like(plain, "output_gradient", extras[-1], value)
+        target = recording.op("Sum", recording.op("Mul", weights, value))
+    if wanted.hessian and target.spec.rank:
+        raise InvalidArgumentError(
+            f"a Hessian needs a scalar value, but this one has shape {list(value.spec.shape)}; "
+            "sum it, or give an output_gradient."
+        )
+    return Recorded(tape, value, target, sources, moved, tangents)
+
+
+class Evaluator(Traceable):
+    """A function together with its derivatives. It takes what `recorded` does, then the arrays of any colourings.
+
+    A sparse Jacobian, or Hessian, is one result: the vector of its entries. Its facts say which gradients are null.
     """
 
     def __init__(self, function: Definition, wanted: Wanted) -> None:
@@ -99,40 +144,29 @@ class Evaluator(Traceable):
         return mapped(trace.dispatcher, body, inputs, self.chunk_bytes), call.facts
 
     def _at_one_point(self, trace: Trace) -> tuple[list[Handle], Any]:
-        function, wanted, plain = self._function, self._wanted, trace.dispatcher
-        given = dict(zip(function.param_names, trace.arguments, strict=False))
-        extras = trace.arguments[len(given) :]
-        sources = [source_named(trace, function, given, name) for name in paced(wanted.wrt)]
-        moved = [source_named(trace, function, given, name) for name in wanted.along or ()]
-        tangents = [
-            _like(plain, f"direction[{name!r}]", t, x)
-            for name, t, x in zip(wanted.along or (), extras, moved, strict=False)
-        ]
-        tape = GradientTape()
-        for source in sources + moved:
-            tape.watch(source)
-        recording = Dispatcher(trace.tracer, [tape])
-        target = value = single_value(trace, recording, function, list(given.values()), wanted.output)
-        if wanted.weighted:
-            weights = _like(plain, "output_gradient", extras[-1], value)
-            target = recording.op("Sum", recording.op("Mul", weights, value))
-        if wanted.hessian and target.spec.rank:
-            raise InvalidArgumentError(
-                f"a Hessian needs a scalar value, but this one has shape {list(value.spec.shape)}; "
-                "sum it, or give an output_gradient."
-            )
-        queries = [DerivativeQuery("jacobian" if target.spec.rank and sources else "gradient", tape, [target], sources)]
-        if wanted.hessian:
-            queries.append(DerivativeQuery("hessian", tape, [target], sources))
+        wanted, plain = self._wanted, trace.dispatcher
+        count = len(trace.arguments) - _ARRAYS_OF_A_COLOURING * len(wanted.passes)
+        tape, value, target, sources, moved, tangents = recorded(trace, self._function, wanted, trace.arguments[:count])
+        results, queries = [value], []
+        if wanted.passes:
+            of_tape, arrays = Differentiator(plain, tape, wanted.mode, self.chunk_bytes), trace.arguments[count:]
+            seedings = [
+                Seeding(n, *arrays[_ARRAYS_OF_A_COLOURING * k :][:_ARRAYS_OF_A_COLOURING])
+                for k, n in enumerate(wanted.passes)
+            ]
+            results.append(jacobian_entries(of_tape, [target], sources, seedings[0]))
+            results += [hessian_entries(of_tape, target, sources, seeding) for seeding in seedings[1:]]
+        else:
+            kinds: list[Kind] = ["jacobian" if target.spec.rank and sources else "gradient", "hessian"]
+            queries = [DerivativeQuery(kind, tape, [target], sources) for kind in kinds[: 1 + wanted.hessian]]
         if wanted.along is not None:
             queries.append(DerivativeQuery("jvp", tape, [value], moved, moved, tangents))
             if not target.spec.rank:
                 queries.append(DerivativeQuery("hvp", tape, [target], sources, moved, tangents))
         answers = [query.trace(plain, self.chunk_bytes, wanted.mode) for query in queries]
-        results = [value]
         for query, found in zip(queries, answers, strict=True):
             results += [handle or plain.full(spec, 0) for handle, spec in zip(found, query.specs(), strict=True)]
-        return results, [gradient is None for gradient in answers[0]]
+        return results, [gradient is None for found in answers[:1] for gradient in found]
 
 
 def _like(dispatcher: Dispatcher, place: str, given: Handle, like: Handle) -> Handle:

@@ -15,6 +15,8 @@ from tapewire.executor.runtime.dispatcher import Dispatcher
 from tapewire.gradients import registry
 from tapewire.gradients.backward import backward, ones
 from tapewire.gradients.masks.table import PATTERNS
+from tapewire.gradients.sparsity.nested import NESTED
+from tapewire.gradients.sparsity.table import rule_of
 from tapewire.gradients.tape import GradientTape
 from tapewire.wire.errors import InvalidArgumentError
 
@@ -29,6 +31,10 @@ def test_every_op_with_a_rule_says_how_masks_pass_through_it():
     # The other ops have a pattern by default.
     ops = [op for op in OPS.values() if op in registry.RULES and not op.elementwise and not op.runs_graphs]
     assert [op.name for op in ops if op.name not in PATTERNS] == []
+
+
+def test_every_op_with_a_rule_says_what_its_elements_depend_on():
+    assert [op.name for op in registry.RULES if rule_of(op) is None and op not in NESTED] == []
 
 
 @pytest.mark.parametrize(
