@@ -1,7 +1,7 @@
 """Makes lazy tensors, and decides which must go through memory before they are read out of order."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Builder:
         self.interleaved: dict[tuple[LazyTensor, int, int], list[LazyTensor]] = {}
         self._fusion_limit = fusion_limit
         self._formulas = 0
+        # Each formula and reduction by what it is of, so that two rules that ask for the same one share it.
+        self._made: dict[Hashable, LazyTensor] = {}
         self._floor = self._top = 0
         self._task_level = 0
         self._safe_level = 0
@@ -85,7 +87,10 @@ class Builder:
         size = math.prod(shape)
         ready = [self._repeatable(x, size) if isinstance(x, LazyTensor) else self.number(x, common) for x in operands]
         dtype = dtype or (BOOL if FORMULAS[name].predicate else common)
-        return self._add(Kind.MAP, dtype, shape, name, *ready, own=weight_of(name))
+        key = (name, dtype, *((x.detail, x.dtype, x.shape) if x.kind is Kind.NUMBER else x for x in ready))
+        if key not in self._made:
+            self._made[key] = self._add(Kind.MAP, dtype, shape, name, *ready, own=weight_of(name))
+        return self._made[key]
 
     def cast(self, x: LazyTensor, dtype: DType) -> LazyTensor:
         return x if x.dtype == dtype else self.map("Cast", x, dtype=dtype)
@@ -165,7 +170,9 @@ class Builder:
     def reduce(self, name: str, x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
         """Keeps the axes, and works in x's dtype."""
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-        return self.combine(name, x, shape, dense(shape))
+        if (name, x, shape) not in self._made:
+            self._made[name, x, shape] = self.combine(name, x, shape, dense(shape))
+        return self._made[name, x, shape]
 
     def task(
         self, what: Any, inputs: Sequence[LazyTensor], outputs: Sequence[Spec], risky: bool = False
@@ -193,7 +200,7 @@ class Builder:
         """Held back until nothing can fail or still needs the old value, so that it can go in its place."""
         value = self.broadcast(value, variable.shape)
         if variable.buffer is not None and variable.buffer.nbytes >= LARGE_BYTES:
-            value = self.map("Identity", value)
+            value = self._add(Kind.MAP, value.dtype, value.shape, "Identity", value, own=0)
             value.level = max(value.level, self._safe_level, self._read_until.get(variable.buffer, 0))
             value.update = True
         return value

@@ -1,5 +1,9 @@
 """Lowering rules of softmax and its relatives. Each takes the same care as its NumPy kernel."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from tapewire.executor.compiler.native.lowering.builder import Builder
 from tapewire.executor.compiler.native.lowering.moves import checked_indices
 from tapewire.executor.compiler.native.lowering.rules import rule, total
@@ -53,19 +57,25 @@ def _position(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
     return b.cast(_first_at(b, x, extreme, axis), bound.outputs[0].dtype)
 
 
+def _exponentials(b: Builder, logits: LazyTensor, axes: Sequence[int]) -> LazyTensor:
+    return b.map("Exp", b.map("Sub", logits, b.reduce("Maximum", logits, axes)))
+
+
 @rule("LogSumExp")
 def _log_sum_exp(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
     axes = reduced_axes(bound)
-    peak = b.reduce("Maximum", x, axes)
-    at_peak = b.map("Equal", x, peak)
-    rest = total(b, b.map("SelectV2", at_peak, 0, b.map("Exp", b.map("Sub", x, peak))), axes)
+    # The gradient is the softmax of these, with which it then shares its exponentials.
+    largest = float(np.finfo(x.dtype).max)
+    logits = b.map("ClipByValue", x, -largest, largest)
+    at_peak = b.map("Equal", logits, b.reduce("Maximum", logits, axes))
+    rest = total(b, b.map("SelectV2", at_peak, 0, _exponentials(b, logits, axes)), axes)
     ties = b.map("Sub", total(b, b.cast(at_peak, x.dtype), axes), 1)
-    return b.map("AddV2", peak, b.map("Log1p", b.map("AddV2", rest, ties)))
+    return b.map("AddV2", b.reduce("Maximum", x, axes), b.map("Log1p", b.map("AddV2", rest, ties)))
 
 
 @rule("Softmax")
 def _softmax(b: Builder, bound: BoundOp, logits: LazyTensor) -> LazyTensor:
-    weights = b.map("Exp", b.map("Sub", logits, b.reduce("Maximum", logits, _last(logits))))
+    weights = _exponentials(b, logits, _last(logits))
     if weights.size * weights.dtype.itemsize <= _CACHED_BYTES:
         weights = b.in_memory(weights)
     return b.map("RealDiv", weights, total(b, weights, _last(logits)))

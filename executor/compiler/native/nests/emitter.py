@@ -163,14 +163,23 @@ class NestEmitter:
     def _scatter(self, sink: Sink, pointer: str, offsets: Value, values: Value) -> None:
         """One lane after another, since two may meet at one element."""
         code, dtype, lanes = self._code, values.dtype, values.lanes
+        extent = self._nest.shape[-1]
+
+        def combine(offset: Value, value: Value) -> None:
+            target = code.at(pointer, offset, dtype)
+            code.store(target, self._combined(sink, code.load(target, dtype), value))
+
+        if self._in_row is None or extent < lanes:
+            for i in range(min(extent, lanes)):
+                combine(offsets.shuffled([i]), values.shuffled([i]))
+            return
         places = [code.stack(f"[{lanes} x i64]", 64) for _ in range(2)]
         code.store(places[0], offsets)
         code.store(places[1], values)
-        count = lanes if self._in_row is None else elementwise.minimum(self._nest.shape[-1] - self._indices[-1], lanes)
-        with code.loop(0, count) as lane:
-            target = code.at(pointer, code.load(code.at(places[0], lane, INT64), INT64), dtype)
-            value = code.load(code.at(places[1], lane, dtype), dtype)
-            code.store(target, self._combined(sink, code.load(target, dtype), value))
+        with code.loop(0, elementwise.minimum(extent - self._indices[-1], lanes)) as lane:
+            combine(
+                code.load(code.at(places[0], lane, INT64), INT64), code.load(code.at(places[1], lane, dtype), dtype)
+            )
 
     def _position(self, position: int) -> Value:
         """Of the first lane."""
