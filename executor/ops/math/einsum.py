@@ -83,7 +83,7 @@ def _sizes(terms: Sequence[str], inputs: Sequence[Spec], batch: str) -> dict[str
     return sizes
 
 
-class _PairProduct(NamedTuple):
+class PairProduct(NamedTuple):
     """Replaces two operands by their product, which goes last."""
 
     first: int
@@ -94,19 +94,19 @@ class _PairProduct(NamedTuple):
     columns: str
 
 
-def _plan(equation: Equation) -> tuple[list[str], list[_PairProduct]]:
+def plan_products(equation: Equation) -> tuple[list[str], list[PairProduct]]:
     """What is left of each term once its own labels are summed; then the products, greedily by size."""
     uses = "".join(map(distinct, equation.terms)) + equation.result
     reduced = [distinct(label for label in term if uses.count(label) > 1) for term in equation.terms]
     terms, steps = list(reduced), []
 
-    def step(i: int, j: int) -> _PairProduct:
+    def step(i: int, j: int) -> PairProduct:
         shared = [label for label in terms[i] if label in terms[j]]
         batch = distinct(label for label in shared if uses.count(label) > 2)
         rows, columns = (distinct(label for label in terms[k] if label not in shared) for k in (i, j))
-        return _PairProduct(i, j, batch, rows, distinct(label for label in shared if label not in batch), columns)
+        return PairProduct(i, j, batch, rows, distinct(label for label in shared if label not in batch), columns)
 
-    def growth(s: _PairProduct) -> int:
+    def growth(s: PairProduct) -> int:
         return equation.size(s.batch + s.rows + s.columns) - sum(equation.size(terms[k]) for k in s[:2])
 
     while len(terms) > 1:
@@ -124,7 +124,7 @@ def _infer(*inputs: Spec, equation: str) -> Spec:
     parsed = read_equation(equation, inputs)
     result = inputs[0].with_shape(parsed.shape(parsed.result))
     limit = max(FIXED.max_einsum_product_bytes, 4 * max(x.nbytes for x in (*inputs, result)))
-    for step in _plan(parsed)[1]:
+    for step in plan_products(parsed)[1]:
         if (nbytes := parsed.size(step.batch + step.rows + step.columns) * result.dtype.itemsize) > limit:
             raise ResourceExhaustedError(
                 f"needs a product of {nbytes} bytes on the way, past four times its largest tensor and "
@@ -146,7 +146,7 @@ def _reduce(x: Array, term: str, kept: str) -> Array:
 
 def _kernel(bound: BoundOp) -> Kernel:
     equation, (result,) = read_equation(bound.attrs["equation"], bound.inputs), bound.outputs
-    reduced, steps = _plan(equation)
+    reduced, steps = plan_products(equation)
 
     def grouped(operand: tuple[Array, str], *groups: str) -> Array:
         x, labels = operand
@@ -169,7 +169,7 @@ def _kernel(bound: BoundOp) -> Kernel:
 def _cost(bound: BoundOp) -> float:
     equation = read_equation(bound.attrs["equation"], bound.inputs)
     cost = sum(5000.0 + x.size for x in bound.inputs + bound.outputs)
-    for step in _plan(equation)[1]:
+    for step in plan_products(equation)[1]:
         batch, rows, inner, columns = map(equation.size, step[2:])
         cost += batch * (20 + rows * columns * (1 + inner * (0.04 if bound.outputs[0].is_float else 1)))
     return cost
@@ -178,7 +178,7 @@ def _cost(bound: BoundOp) -> float:
 def _temporaries(bound: BoundOp) -> float:
     """Each operand may be widened or summed, and then rearranged. So may each product on the way."""
     equation = read_equation(bound.attrs["equation"], bound.inputs)
-    products = (equation.size(step.batch + step.rows + step.columns) for step in _plan(equation)[1])
+    products = (equation.size(step.batch + step.rows + step.columns) for step in plan_products(equation)[1])
     elements = sum(x.size for x in bound.inputs) + 2 * sum(products) + bound.outputs[0].size
     dtype = bound.outputs[0].dtype
     return elements * (10 if dtype == FLOAT16 else dtype.itemsize)

@@ -2,10 +2,11 @@
 
 import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from plans import native, run, traced, with_gradients
+from plans import native, run, started, traced, with_gradients
 
 from tapewire.executor.compiler.native.host import TargetCpu
 from tapewire.executor.compiler.native.llvm import jit
@@ -104,6 +105,62 @@ def test_products_of_every_orientation(rows, depth, columns, dtype):
 @pytest.mark.parametrize("equation", ["ij,jk->ik", "ii,ij->j", "ij,ij", "...j,kj->k...", "ij,kl->likj"])
 def test_small_einsums(equation):
     assert agreed(lambda a, b: op("Einsum", a, b, equation=equation), normal(5, 5), normal(5, 5)).program.wholly_native
+
+
+@pytest.mark.parametrize(
+    "equation, shapes",
+    [
+        ("kij,nkj->nki", [(3, 9, 11), (200, 3, 11)]),
+        ("abc,cbd->da", [(40, 5, 6), (6, 5, 50)]),
+        ("ij,jk,...kl->...li", [(30, 20), (20, 25), (1, 4, 25, 17)]),
+    ],
+)
+def test_large_einsums_are_products(equation, shapes):
+    inputs = [normal(*shape, dtype=np.float64) for shape in shapes]
+    plan = native(traced(lambda *terms: op("Einsum", *terms, equation=equation), *inputs))
+    assert plan.program.wholly_native
+    np.testing.assert_allclose(run(plan, inputs)[0], np.einsum(equation, *inputs), 1e-12, 1e-12, strict=True)
+
+
+@pytest.mark.parametrize("flip", [False, True])
+def test_vectors_that_share_matrices(flip):
+    a, b, g = (normal(*shape, dtype=np.float64) for shape in [(5, 1, 12, 12), (300, 5, 2, 12, 1), (300, 5, 2, 12, 1)])
+    both = with_gradients(lambda a, b, g: op("Sum", op("BatchMatMulV2", a, b, adj_x=flip) * g), 2)
+    plan = agreed(both, a, b, g, tolerance=1e-12)
+    assert plan.program.wholly_native and max(x.size for x in plan.graph.specs) == b.size
+    wanted = (g @ b.mT).sum((0, 2))[:, None]
+    np.testing.assert_allclose(run(plan, [a, b, g])[1], wanted.mT if flip else wanted, 1e-12, 1e-12)
+
+
+def test_long_ranges():
+    def ranges(x):
+        attrs = {"start": 7, "limit": -90_000, "delta": -3}
+        return [x._op("Range", (), attrs | more) for more in ({"dtype": "int32"}, {"delta": -1.1, "dtype": "float32"})]
+
+    assert agreed(ranges, normal(), tolerance=0).program.wholly_native
+
+
+def test_real_threads_share_a_run_of_loops_and_notice_a_failed_check():
+    def function(x, ids):
+        weights = op("Softmax", x)
+        return op("UnsortedSegmentSum", op("Tanh", weights * 1e4), ids, num_segments=7)
+
+    inputs = [normal(200_000, dtype=np.float64), rng.integers(0, 7, 200_000)]
+    plan = agreed(function, *inputs, tolerance=1e-12)
+
+    def on_threads(inputs):
+        work = started(plan, inputs, threads=4)
+        try:
+            while True:
+                list(pool.map(lambda part: part(), next(work) or ()))
+        except StopIteration as end:
+            return end.value
+
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(20):
+            np.testing.assert_array_equal(on_threads(inputs), run(plan, inputs, threads=1))
+        with pytest.raises(InvalidArgumentError, match="segment_ids"):
+            on_threads([inputs[0], inputs[1] + 1])
 
 
 def test_other_ops_run_through_their_kernels_between_native_loops():

@@ -1,7 +1,7 @@
 """Makes lazy tensors, and decides which must go through memory before they are read out of order."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,6 @@ class Builder:
         self.interleaved: dict[tuple[LazyTensor, int, int], list[LazyTensor]] = {}
         self._fusion_limit = fusion_limit
         self._formulas = 0
-        # Each formula and reduction by what it is of, so that two rules that ask for the same one share it.
         self._made: dict[Hashable, LazyTensor] = {}
         self._floor = self._top = 0
         self._task_level = 0
@@ -56,6 +55,12 @@ class Builder:
         if self._formulas % self._fusion_limit == 0:
             self._floor = self._top + 1
         return tensor
+
+    def shared(self, key: Hashable, make: Callable[[], LazyTensor]) -> LazyTensor:
+        """Makes it only the first time, so that rules that need the same tensor compute it once."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def load(self, buffer: Allocation, shape: Shape, layout: Affine | None = None) -> LazyTensor:
         layout = layout or dense(shape)
@@ -88,9 +93,7 @@ class Builder:
         ready = [self._repeatable(x, size) if isinstance(x, LazyTensor) else self.number(x, common) for x in operands]
         dtype = dtype or (BOOL if FORMULAS[name].predicate else common)
         key = (name, dtype, *((x.detail, x.dtype, x.shape) if x.kind is Kind.NUMBER else x for x in ready))
-        if key not in self._made:
-            self._made[key] = self._add(Kind.MAP, dtype, shape, name, *ready, own=weight_of(name))
-        return self._made[key]
+        return self.shared(key, lambda: self._add(Kind.MAP, dtype, shape, name, *ready, own=weight_of(name)))
 
     def cast(self, x: LazyTensor, dtype: DType) -> LazyTensor:
         return x if x.dtype == dtype else self.map("Cast", x, dtype=dtype)
@@ -170,9 +173,7 @@ class Builder:
     def reduce(self, name: str, x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
         """Keeps the axes, and works in x's dtype."""
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-        if (name, x, shape) not in self._made:
-            self._made[name, x, shape] = self.combine(name, x, shape, dense(shape))
-        return self._made[name, x, shape]
+        return self.shared((name, x, shape), lambda: self.combine(name, x, shape, dense(shape)))
 
     def task(
         self, what: Any, inputs: Sequence[LazyTensor], outputs: Sequence[Spec], risky: bool = False

@@ -28,6 +28,12 @@ def _sizes(matrix: LazyTensor) -> tuple[int, int]:
     return math.prod(matrix.shape[:-2]), matrix.shape[-1]
 
 
+def _factors(b: Builder, matrix: LazyTensor) -> LazyTensor:
+    """A solve, a determinant and their gradients all need these, and share them."""
+    key = (linalg.Factor, matrix)
+    return b.shared(key, lambda: _run(b, linalg.Factor(*_sizes(matrix)), matrix)[0])
+
+
 @rule("Cholesky")
 def _cholesky(b: Builder, bound: BoundOp, matrix: LazyTensor) -> LazyTensor:
     return b.cast(_run(b, linalg.Cholesky(*_sizes(matrix)), matrix)[0], matrix.dtype)
@@ -35,19 +41,19 @@ def _cholesky(b: Builder, bound: BoundOp, matrix: LazyTensor) -> LazyTensor:
 
 @rule("LogMatrixDeterminant")
 def _log_determinant(b: Builder, bound: BoundOp, matrix: LazyTensor) -> Sequence[LazyTensor]:
-    return [b.cast(x, matrix.dtype) for x in _run(b, linalg.LogDeterminant(*_sizes(matrix)), matrix)]
+    return [b.cast(x, matrix.dtype) for x in _run(b, linalg.LogDeterminant(*_sizes(matrix)), _factors(b, matrix))]
 
 
 @rule("MatrixInverse")
 def _inverse(b: Builder, bound: BoundOp, matrix: LazyTensor) -> LazyTensor:
-    inverse, sensitivity = _run(b, linalg.Inverse(*_sizes(matrix)), matrix)
+    inverse, sensitivity = _run(b, linalg.Inverse(*_sizes(matrix)), matrix, _factors(b, matrix))
     b.refuse(b.map("Greater", sensitivity, _DOUBTFUL))
     return b.cast(flipped(b, inverse) if bound.attrs["adjoint"] else inverse, matrix.dtype)
 
 
 @rule("_LogDeterminantSlope")
 def _log_determinant_slope(b: Builder, bound: BoundOp, matrix: LazyTensor) -> LazyTensor:
-    inverse, sensitivity = _run(b, linalg.Inverse(*_sizes(matrix)), matrix)
+    inverse, sensitivity = _run(b, linalg.Inverse(*_sizes(matrix)), matrix, _factors(b, matrix))
     singular = b.map("Greater", b.reshape(sensitivity, (sensitivity.size, 1, 1)), SINGULAR)
     return b.cast(b.map("SelectV2", singular, math.nan, flipped(b, inverse)), matrix.dtype)
 
@@ -58,12 +64,13 @@ def _solve(b: Builder, bound: BoundOp, matrix: LazyTensor, sides: LazyTensor) ->
     count = math.prod(batch)
     if count * size * size > max(matrix.size, _MOST_REPEATED):
         return None
-    inputs = b.broadcast(matrix, (*batch, size, size)), b.broadcast(sides, shape)
+    matrix, sides = b.broadcast(matrix, (*batch, size, size)), b.broadcast(sides, shape)
     if "lower" in bound.attrs:
-        solution, singular = _run(b, linalg.TriangularSolve(count, size, columns, **bound.attrs), *inputs)
+        solution, singular = _run(b, linalg.TriangularSolve(count, size, columns, **bound.attrs), matrix, sides)
     else:
         numbers = b.constant(spec(FLOAT64, (size,)), probe(size))
-        solution, sensitivity = _run(b, linalg.Solve(count, size, columns, **bound.attrs), *inputs, numbers)
+        solve = linalg.Solve(count, size, columns, **bound.attrs)
+        solution, sensitivity = _run(b, solve, matrix, _factors(b, matrix), sides, numbers)
         singular = b.map("Greater", sensitivity, _DOUBTFUL)
     b.refuse(singular)
     return b.cast(solution, sides.dtype)

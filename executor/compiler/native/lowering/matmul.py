@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 from tapewire.executor.compiler.native.lowering.affine import along, fixed
 from tapewire.executor.compiler.native.lowering.builder import Builder
@@ -9,8 +10,11 @@ from tapewire.executor.compiler.native.lowering.moves import permuted
 from tapewire.executor.compiler.native.lowering.rules import rule, total
 from tapewire.executor.compiler.native.lowering.tensors import LazyTensor
 from tapewire.executor.compiler.native.procedures.products import MatrixProduct
-from tapewire.executor.ops.math.einsum import distinct, read_equation
+from tapewire.executor.ops.math.einsum import Equation, distinct, plan_products, read_equation
 from tapewire.executor.ops.record import BoundOp
+from tapewire.executor.ops.shapes import broadcast
+from tapewire.executor.ops.spec import spec
+from tapewire.wire.dtypes import DType, Shape
 
 # In multiplications. BLAS wins beyond these, and sooner where it has kernels tuned for narrower vectors.
 _TINY = 256
@@ -20,29 +24,47 @@ _BLAS_CALL_COST = 10_000
 _SMALL_EINSUM = 1 << 15
 
 
+def _is_a_sum(rows: int, depth: int, columns: int) -> bool:
+    """Such a product is best as a plain sum, which fuses with what is around it."""
+    return 1 in (rows, depth, columns) or rows * depth * columns <= _TINY
+
+
+def _is_for_blas(b: Builder, dtype: DType, batch: int, rows: int, depth: int, columns: int) -> bool:
+    most = _MOST_WITH_WIDE_VECTORS if b.host.vector_bytes >= 64 else _MOST
+    return not _is_a_sum(rows, depth, columns) and (dtype.kind != "f" or batch * rows * depth * columns > most)
+
+
+def _multiply(b: Builder, left: LazyTensor, right: LazyTensor, most_cost: float = math.inf) -> LazyTensor | None:
+    """None if it would cost more than `most_cost`."""
+    batch, (rows, depth), columns = broadcast(left.shape[:-2], right.shape[:-2]), left.shape[-2:], right.shape[-1]
+    if _is_a_sum(rows, depth, columns):
+        left, right = b.reshape(left, (*left.shape, 1)), b.reshape(right, (*right.shape[:-2], 1, depth, columns))
+        terms = b.map("Mul", left, right)
+        return b.map("AddV2", terms, 0) if depth == 1 else total(b, terms, [len(terms.shape) - 2])
+    left, right = (b.broadcast(b.in_memory(x), (*batch, *x.shape[-2:])) for x in (left, right))
+    product = MatrixProduct(left.dtype, batch, rows, depth, columns, left.detail.steps, right.detail.steps, b.host)
+    if product.cost > most_cost:
+        return None
+    return b.task(product, [left, right], [spec(left.dtype, (*batch, rows, columns))])[0]
+
+
 @rule("MatMul", "BatchMatMulV2")
 def _product(b: Builder, bound: BoundOp, left: LazyTensor, right: LazyTensor) -> LazyTensor | None:
     result, flips = bound.outputs[0], list(bound.attrs.values())
     *batch, rows, columns = result.shape
     depth = left.shape[-2 if flips[0] else -1]
-    as_sum = 1 in (rows, depth, columns) or rows * depth * columns <= _TINY
-    most = _MOST_WITH_WIDE_VECTORS if b.host.vector_bytes >= 64 else _MOST
-    if not as_sum and (not result.is_float or math.prod(result.shape) * depth > most):
+    if _is_for_blas(b, result.dtype, math.prod(batch), rows, depth, columns):
         return None
-    if not as_sum:
+    if not _is_a_sum(rows, depth, columns):
         left, right = b.in_memory(left), b.in_memory(right)
+    elif depth > 1 and result.size * depth > _SMALL_EINSUM:
+        # Many vectors that share a matrix are a matrix themselves.
+        terms = [f"...{term[::-1] if flip else term}" for term, flip in zip(("ij", "jk"), flips, strict=True)]
+        equation = read_equation(f"{','.join(terms)}->...ik", bound.inputs)
+        if (found := _by_pairs(b, equation, [left, right])) is not None:
+            return found
     left, right = (flipped(b, x) if flip else x for x, flip in zip((left, right), flips, strict=True))
-    if as_sum:  # which fuses with what is around it
-        left, right = b.reshape(left, (*left.shape, 1)), b.reshape(right, (*right.shape[:-2], 1, depth, columns))
-        terms = b.map("Mul", left, right)
-        return b.map("AddV2", terms, 0) if depth == 1 else total(b, terms, [len(terms.shape) - 2])
-    left, right = b.broadcast(left, (*batch, rows, depth)), b.broadcast(right, (*batch, depth, columns))
-    product = MatrixProduct(
-        result.dtype, tuple(batch), rows, depth, columns, left.detail.steps, right.detail.steps, b.host
-    )
-    if product.cost > bound.cost + _BLAS_CALL_COST:  # few rows do not repay the packing
-        return None
-    return b.task(product, [left, right], [result])[0]
+    return _multiply(b, left, right, bound.cost + _BLAS_CALL_COST)  # few rows do not repay the packing
 
 
 @rule("Einsum")
@@ -50,15 +72,44 @@ def _einsum(b: Builder, bound: BoundOp, *inputs: LazyTensor) -> LazyTensor | Non
     """As one loop over all the labels, if that is small or no longer than a pass over an operand."""
     equation = read_equation(bound.attrs["equation"], bound.inputs)
     labels = distinct(equation.result + "".join(equation.terms))
+    if equation.size(labels) > max(_SMALL_EINSUM, *(x.size for x in bound.inputs + bound.outputs)):
+        return _by_pairs(b, equation, inputs)
     shape, rank = tuple(equation.shape(labels)), len(labels)
-    if math.prod(shape) > max(_SMALL_EINSUM, *(x.size for x in bound.inputs + bound.outputs)):
-        return None
-    factors = []
-    for x, term in zip(inputs, equation.terms, strict=True):
-        axes = map(labels.index, term)
-        factors.append(b.view(x, shape, tuple(fixed(0, rank) if n == 1 else along(next(axes), rank) for n in x.shape)))
+    factors = [_labelled(b, x, term, shape, labels) for x, term in zip(inputs, equation.terms, strict=True)]
     terms = functools.reduce(functools.partial(b.map, "Mul"), factors)
     return total(b, terms, range(len(equation.result), rank)) if rank > len(equation.result) else terms
+
+
+def _labelled(b: Builder, x: LazyTensor, term: str, shape: Shape, labels: str) -> LazyTensor:
+    """x, whose axes longer than 1 have the labels in `term`, with an axis for each of `labels`."""
+    axes, rank = map(labels.index, term), len(labels)
+    return b.view(x, shape, tuple(fixed(0, rank) if n == 1 else along(next(axes), rank) for n in x.shape))
+
+
+def _by_pairs(b: Builder, equation: Equation, inputs: Sequence[LazyTensor]) -> LazyTensor | None:
+    """As the kernel's matrix products. None unless they are all proper ones, on whole operands."""
+    reduced, steps = plan_products(equation)
+    sizes = [list(map(equation.size, step[2:])) for step in steps]
+    if reduced != equation.terms or any(_is_a_sum(*n[1:]) or _is_for_blas(b, inputs[0].dtype, *n) for n in sizes):
+        return None
+
+    def grouped(operand: tuple[LazyTensor, str], *groups: str) -> LazyTensor:
+        (x, term), labels = operand, "".join(groups)
+        ordered = _labelled(b, b.in_memory(x), term, tuple(equation.shape(labels)), labels)
+        return b.reshape(ordered, tuple(map(equation.size, groups)))
+
+    operands = list(zip(inputs, equation.terms, strict=True))
+    for first, second, batch, rows, inner, columns in steps:
+        right = grouped(operands.pop(second), *batch, inner, columns)
+        left = grouped(operands.pop(first), *batch, rows, inner)
+        # The right operand is copied into panels, so it should be the smaller one.
+        if right.size > left.size:
+            left, right, rows, columns = flipped(b, right), flipped(b, left), columns, rows
+        product, labels = _multiply(b, left, right), batch + rows + columns
+        assert product is not None
+        operands.append((b.reshape(product, tuple(equation.shape(labels))), labels))
+    ((x, term),) = operands
+    return _labelled(b, x, term, tuple(equation.shape(equation.result)), equation.result)
 
 
 def flipped(b: Builder, x: LazyTensor) -> LazyTensor:

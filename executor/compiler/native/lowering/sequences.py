@@ -1,4 +1,4 @@
-"""Lowering rules of the ops that go through a sequence in order: running sums, products, and random draws."""
+"""Lowering rules of the ops that go through a sequence in order: ranges, running sums, products and draws."""
 
 import math
 
@@ -88,3 +88,11 @@ def _draws(b: Builder, bound: BoundOp, key: LazyTensor) -> LazyTensor | None:
     (result,), distribution = bound.outputs, bound.op.name.removeprefix("Random").lower()
     filler = numpy_distribution(f"random_standard_{distribution}_fill{'_f' * (result.dtype == FLOAT32)}")
     return b.task(Draws(filler, result.size), [b.contiguous(key)], [result])[0] if filler else None
+
+
+@rule("Range")
+def _range(b: Builder, bound: BoundOp) -> LazyTensor:
+    (result,) = bound.outputs
+    start, delta = (bound.attrs[name] if result.is_float else int(bound.attrs[name]) for name in ("start", "delta"))
+    positions = b.cast(b.position(result.shape, 0), FLOAT64 if result.is_float else INT64)
+    return b.cast(b.map("AddV2", b.map("Mul", positions, delta), start), result.dtype)

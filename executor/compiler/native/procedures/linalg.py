@@ -73,33 +73,35 @@ class OnMatrices(Procedure):
         return spec(FLOAT64, (self.size, self.size))
 
     @property
+    def _lu(self) -> Spec:
+        return spec(FLOAT64, (self.size + 1, self.size))
+
+    @property
     def _sides(self) -> Spec:
         return spec(FLOAT64, (self.size, self.columns))
 
 
 class _Lu:
-    """The LU factors of a matrix, which it makes in `room(size)` elements of scratch."""
+    """The LU factors of a matrix, and then its pivots, in one block of memory."""
 
-    def __init__(self, a: Matrix, scratch: str) -> None:
-        self._code, self._size = code, n = a.code, a.rows
-        self.factors = Matrix(code, scratch, n, n, by_columns=True)
-        self._pivots = code.at(scratch, n * n, FLOAT64)
-        with code.loop(0, n) as j, code.loop(0, n) as i:
-            self.factors.set(i, j, a.get(i, j))
-        matrices.factor(self.factors, self._pivots)
-
-    @staticmethod
-    def room(size: int) -> int:
-        return size * (size + 1)
+    def __init__(self, code: IrFunction, pointer: str, size: int) -> None:
+        self._code, self._size = code, size
+        self.factors = Matrix(code, pointer, size, size, by_columns=True)
+        self.pivots = code.at(pointer, size * size, FLOAT64)
 
     def pivot(self, row: Value) -> Value:
-        return matrices.pivot_of(self._code, self._pivots, row)
+        return matrices.pivot_of(self._code, self.pivots, row)
 
-    def solve(self, x: Matrix) -> None:
-        with self._code.loop(0, self._size) as i:
+    def solve(self, x: Matrix, adjoint: bool = False) -> None:
+        if adjoint:
+            matrices.substitute(self.factors.T, x, lower=True)
+            matrices.substitute(self.factors.T, x, lower=False, unit_diagonal=True)
+        with self._code.loop(0, self._size) as step:
+            i = self._size - 1 - step if adjoint else step
             x.swap_rows(i, self.pivot(i))
-        matrices.substitute(self.factors, x, lower=True, unit_diagonal=True)
-        matrices.substitute(self.factors, x, lower=False)
+        if not adjoint:
+            matrices.substitute(self.factors, x, lower=True, unit_diagonal=True)
+            matrices.substitute(self.factors, x, lower=False)
 
     def invert(self, a: Matrix, inverse: Matrix) -> Value:
         """It gives how far rounding the entries of a could move its determinant, in units of that rounding."""
@@ -173,24 +175,40 @@ class TriangularSolve(OnMatrices):
 
 
 @dataclass(frozen=True)
-class LogDeterminant(OnMatrices):
-    """Gives the determinant's sign, and the logarithm of its size."""
+class Factor(OnMatrices):
+    """Gives the LU factors with their pivots, which the procedures below take, and so can share."""
 
     @property
     def _layout(self) -> tuple[list[Spec], list[Spec]]:
-        return [self._square], [_NUMBER, _NUMBER]
+        return [self._square], [self._lu]
 
     @property
     def _multiplications(self) -> float:
         return self.size**3 / 3
 
+    def _one(self, code: IrFunction, *pointers: str) -> None:
+        n = self.size
+        a, lu = Matrix(code, pointers[0], n, n), _Lu(code, pointers[1], n)
+        with code.loop(0, n) as j, code.loop(0, n) as i:
+            lu.factors.set(i, j, a.get(i, j))
+        matrices.factor(lu.factors, lu.pivots)
+
+
+@dataclass(frozen=True)
+class LogDeterminant(OnMatrices):
+    """Gives the determinant's sign, and the logarithm of its size."""
+
     @property
-    def _scratch(self) -> int:
-        return _Lu.room(self.size)
+    def _layout(self) -> tuple[list[Spec], list[Spec]]:
+        return [self._lu], [_NUMBER, _NUMBER]
+
+    @property
+    def _multiplications(self) -> float:
+        return self.size
 
     def _one(self, code: IrFunction, *pointers: str) -> None:
-        matrix, sign_at, log_at, scratch = pointers
-        lu = _Lu(Matrix(code, matrix, self.size, self.size), scratch)
+        factors, sign_at, log_at, _ = pointers
+        lu = _Lu(code, factors, self.size)
         sign, log = Cell(code.constant(1, FLOAT64)), Cell(code.constant(0, FLOAT64))
         with code.loop(0, self.size) as i:
             entry = lu.factors.get(i, i)
@@ -207,26 +225,23 @@ class Inverse(OnMatrices):
 
     @property
     def _layout(self) -> tuple[list[Spec], list[Spec]]:
-        return [self._square], [self._square, _NUMBER]
+        return [self._square, self._lu], [self._square, _NUMBER]
 
     @property
     def _multiplications(self) -> float:
-        return self.size**3 * 4 / 3
-
-    @property
-    def _scratch(self) -> int:
-        return _Lu.room(self.size)
+        return self.size**3
 
     def _one(self, code: IrFunction, *pointers: str) -> None:
-        a, inverse = (Matrix(code, pointer, self.size, self.size) for pointer in pointers[:2])
-        code.store(pointers[2], _Lu(a, pointers[3]).invert(a, inverse))
+        matrix, factors, result, sensitivity, _ = pointers
+        a, inverse = (Matrix(code, pointer, self.size, self.size) for pointer in (matrix, result))
+        code.store(sensitivity, _Lu(code, factors, self.size).invert(a, inverse))
 
 
 @dataclass(frozen=True)
 class Solve(OnMatrices):
     """Gives the solution, and the determinant's sensitivity, or 0 where a probe shows that it is small.
 
-    Its third input is the probe: a number of about 1 for each row.
+    Its last input is the probe: a number of about 1 for each row.
     """
 
     adjoint: bool = False
@@ -234,31 +249,30 @@ class Solve(OnMatrices):
     @property
     def _layout(self) -> tuple[list[Spec], list[Spec]]:
         # With no bytes, the probe is the same for every matrix.
-        return [self._square, self._sides, spec(FLOAT64, (0,))], [self._sides, _NUMBER]
+        return [self._square, self._lu, self._sides, spec(FLOAT64, (0,))], [self._sides, _NUMBER]
 
     @property
     def _multiplications(self) -> float:
-        return self.size**2 * (self.size / 3 + self.columns + 3)
+        return self.size**2 * (self.columns + 3)
 
     @property
     def _scratch(self) -> int:
-        return 2 * _Lu.room(self.size)
+        return self._lu.size
 
     def _one(self, code: IrFunction, *pointers: str) -> None:
-        matrix, sides, probe, solution, sensitivity, scratch = pointers
+        matrix, factors, sides, probe, solution, sensitivity, scratch = pointers
         n = self.size
-        a, spare = Matrix(code, matrix, n, n, self.adjoint), code.at(scratch, _Lu.room(n), FLOAT64)
-        lu = _Lu(a, scratch)
+        a, lu = Matrix(code, matrix, n, n), _Lu(code, factors, n)
         code.copy(solution, sides, self._sides.nbytes)
-        lu.solve(Matrix(code, solution, n, self.columns))
+        lu.solve(Matrix(code, solution, n, self.columns), self.adjoint)
         code.store(sensitivity, code.constant(0, FLOAT64))
-        suspect = _has_zero_on_diagonal(lu.factors) | _cancels(a, lu, Matrix(code, probe, n, 1), spare)
-        code.either(suspect, lambda: code.store(sensitivity, lu.invert(a, Matrix(code, spare, n, n))), None)
+        suspect = _has_zero_on_diagonal(lu.factors) | _cancels(a, lu, self.adjoint, Matrix(code, probe, n, 1), scratch)
+        code.either(suspect, lambda: code.store(sensitivity, lu.invert(a, Matrix(code, scratch, n, n))), None)
 
 
-def _cancels(a: Matrix, lu: _Lu, probe: Matrix, scratch: str) -> Value:
+def _cancels(a: Matrix, lu: _Lu, adjoint: bool, probe: Matrix, scratch: str) -> Value:
     """Whether the terms of some row are far larger than their sum, at the solution for the scaled probe."""
-    code, n = a.code, a.rows
+    code, n, a = a.code, a.rows, a.T if adjoint else a
     x, scales = Matrix(code, scratch, n, 1), Matrix(code, code.at(scratch, n, FLOAT64), n, 1)
     with code.loop(0, n) as i:
         largest = Cell(code.constant(0, FLOAT64))
@@ -266,7 +280,7 @@ def _cancels(a: Matrix, lu: _Lu, probe: Matrix, scratch: str) -> Value:
             largest.set(maximum(abs(a.get(i, j)), largest.get()))
         scales.set(i, 0, largest.get())
         x.set(i, 0, largest.get() * probe.get(i, 0))
-    lu.solve(x)
+    lu.solve(x, adjoint)
     found = Cell(code.constant(0, BOOL))
     with code.loop(0, n) as i:
         total = Cell(code.constant(0, FLOAT64))
