@@ -1,13 +1,13 @@
 """Finds, or makes, the routine that runs a graph or a graph op."""
 
 from tapewire.executor.compiler.passes.flatten import flattened
-from tapewire.executor.compiler.passes.simplify import simplified
-from tapewire.executor.compiler.plans.loops import CountedLoop, composite
+from tapewire.executor.compiler.passes.simplify import runnable
+from tapewire.executor.compiler.plans.loops import composite
 from tapewire.executor.compiler.plans.plan import Plan, Planner
 from tapewire.executor.compiler.plans.replicas import Sharded
 from tapewire.executor.compiler.tiers import TieredPlan
 from tapewire.executor.ir.graph import Graph
-from tapewire.executor.ir.graph_ops import CALL, COUNTED, graph_of
+from tapewire.executor.ir.graph_ops import CALL, graph_of
 from tapewire.executor.ops.notes import cached_in_notes
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.kernels import Routine
@@ -16,7 +16,7 @@ from tapewire.executor.runtime.kernels import Routine
 @cached_in_notes
 def plan_for(graph: Graph) -> Plan:
     """The plain plan."""
-    return Plan(simplified(graph), Planner(plan_for, plain_routine))
+    return Plan(runnable(graph), Planner(plan_for, plain_routine))
 
 
 def routine_for(bound: BoundOp) -> Routine:
@@ -27,8 +27,6 @@ def routine_for(bound: BoundOp) -> Routine:
 @cached_in_notes
 def plain_routine(bound: BoundOp) -> Routine:
     """For a step of a plain plan, whose layout depends on it. Such a step is never a Call."""
-    if bound.op is COUNTED:
-        return CountedLoop(bound, lambda count: _best(bound.attrs["family"](count)))
     return composite(bound, plan_for)
 
 

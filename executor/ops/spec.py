@@ -50,7 +50,7 @@ class Spec:
     def stacked(self, length: int) -> "Spec":
         if self.shards:
             return parallel([x.stacked(length) for x in self.shards])
-        return self.with_shape((length, *self.shape))
+        return self.with_shape((int(length), *self.shape))  # `TURNS` is no plain int
 
     def row(self) -> "Spec":
         return parallel([x.row() for x in self.shards]) if self.shards else self.with_shape(self.shape[1:])

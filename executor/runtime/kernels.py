@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -38,6 +38,8 @@ class Budget(NamedTuple):
     # Only on a cluster, for a context with replicas.
     peers: Peers | None = None
     owner: Owner = lambda array: None
+    # The `Stacks` of the plan that is running, if its loops keep any.
+    stacks: Any = None
 
     def borrowed(self, what: str, nbytes: int) -> AbstractContextManager[None]:
         return nullcontext() if self.pool is None else self.pool.borrowed(what, nbytes)

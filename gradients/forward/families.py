@@ -95,7 +95,7 @@ def _elementwise(pattern: Elementwise, step: PathStep, ts: Tangents) -> Tangents
 def _masking(pattern: Masking, step: PathStep, ts: Tangents) -> Tangents:
     """What it cleans out of a value, it cleans out of that value's tangent."""
     assert ts[0] is not None
-    return [Tangent(masked(ts[0].value, step.input(1)), ts[0].mask)]
+    return [Tangent(op(step.bound.op.name, ts[0].value, step.input(1)), ts[0].mask)]
 
 
 def _same_op(step: PathStep, ts: Tangents) -> list[Term | None]:

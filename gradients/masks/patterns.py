@@ -165,7 +165,7 @@ class Elementwise(Pattern):
 
 
 class Masking(Elementwise):
-    """The op `_Masked`. Its slope is 1 everywhere."""
+    """The ops `_Masked` and `_AlreadyMasked`. Their slope is 1 everywhere."""
 
     def backward(self, step: PathStep, gs: Cotangents) -> Iterator[Contribution]:
         assert gs[0] is not None

@@ -109,7 +109,7 @@ _assign("Minimum", Elementwise(gate=lambda step, i: ~(step.input(i) > step.input
 _assign("ClipByValue", Elementwise(Hazard.NONE, gate=_clip_gate))
 _assign("_Weighted", Elementwise(gate=lambda step, i: step.input(1) != 0))
 # What it cleaned is still there before it, and spoils a gradient as a pole would.
-_assign("_Masked", Masking(Hazard.POLE, gate=lambda step, i: step.input(1)))
+_assign("_Masked _AlreadyMasked", Masking(Hazard.POLE, gate=lambda step, i: step.input(1)))
 # These let a NaN through, so there is no missing data for them to hide, and a plain network needs no masks.
 _assign("Relu", Elementwise(Hazard.NONE, lambda step, i: step.result() != 0, Hazard.OVERFLOW))
 _assign("Relu6", Elementwise(Hazard.NONE, lambda step, i: (step.result() != 0) & (step.result() != 6), Hazard.OVERFLOW))

@@ -68,6 +68,7 @@ define("ReluGrad", lambda g, y: op("ReluGrad", g, y), None)
 
 # It names the mask so that the tape keeps it for its pattern.
 define("_Masked", lambda g, y: g, None)
+define("_AlreadyMasked", lambda g, y: g, None)
 define("_Weighted", lambda g, y: op("_Weighted", g, y), None)
 define("_Hypot", lambda g, x, out: g * (x / out), lambda g, y, out: g * (y / out))
 define(

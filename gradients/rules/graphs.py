@@ -1,17 +1,20 @@
 """Rules of the ops that run graphs. Each is another such op, so derivatives of any order follow."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
 from tapewire.executor.ir.graph import Graph, Tracer
-from tapewire.executor.ir.graph_ops import CALL, COUNTED, IF, WHILE, bind_counted, bind_if
+from tapewire.executor.ir.graph_ops import CALL, COUNTED, IF, WHILE, bind_counted, bind_if, bind_scan, graph_of
 from tapewire.executor.ops.notation import op
 from tapewire.executor.ops.record import BoundOp
+from tapewire.executor.ops.spec import Spec
 from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.executor.runtime.handles import Handle
 from tapewire.gradients.masks.algebra import Cotangent, Mask, either, masked
 from tapewire.gradients.masks.step import GradientRequest
 from tapewire.gradients.registry import define
+from tapewire.gradients.transforms.bodies import inlined, threaded
 from tapewire.gradients.transforms.custom import custom_gradient_graph, custom_rules
 from tapewire.gradients.transforms.graphs import (
     MaybeCotangents,
@@ -19,10 +22,10 @@ from tapewire.gradients.transforms.graphs import (
     filled,
     gradient_graph,
     packed,
-    scan,
     spread,
     unpacked,
 )
+from tapewire.gradients.transforms.residuals import split
 
 _REMEMBERED_COUNTS = 16
 
@@ -75,10 +78,44 @@ def _past_first(request: GradientRequest) -> GradientRequest:
 
 def _if(gs: MaybeCotangents, inputs: Sequence[Term], bound: BoundOp, request: GradientRequest) -> MaybeCotangents:
     dispatcher, request = inputs[0].dispatcher, _past_first(request)
-    branches = [gradient_graph(branch, request) for branch in bound.attrs.values()]
+    branches = [gradient_graph(threaded(branch, request.needs), request) for branch in bound.attrs.values()]
     present = _every_needed(request, shared_results(branches, request))
-    choice = bind_if(*(filled(branch, bound.inputs[1:], present) for branch in branches))
-    return [None, *unpacked(dispatcher, spread(dispatcher.apply(choice, operands(inputs, gs)), present))]
+    graphs = [inlined(filled(branch, bound.inputs[1:], present)) for branch in branches]
+    results = _backward_branch(dispatcher, graphs, operands(inputs, gs), len(inputs) - 1)
+    return [None, *unpacked(dispatcher, spread(results, present))]
+
+
+def _backward_branch(dispatcher: Dispatcher, graphs: Sequence[Graph], given: list[Handle], count: int) -> list[Handle]:
+    """The If again, for each branch's residuals, and then an If of the gradients.
+
+    A plan merges the first with the original. `given` is the condition, `count` inputs, and the cotangents.
+    """
+    # The inputs cost nothing to keep here, but a loop around the If would have to stack those that are read.
+    splits = [split(graph, graph.inputs[count:], graph.outputs, graph.inputs[:count], ()) for graph in graphs]
+    places = [dict(zip(graph.inputs[:count], range(1, count + 1), strict=True)) for graph in graphs]
+    read = sorted({at[slot] for part, at in zip(splits, places, strict=True) for slot in part.residuals if slot in at})
+    made = [[slot for slot in part.residuals if slot not in at] for part, at in zip(splits, places, strict=True)]
+    specs = [[graph.specs[slot] for slot in slots] for graph, slots in zip(graphs, made, strict=True)]
+    forward, backward = [], []
+    for i, (graph, part) in enumerate(zip(graphs, splits, strict=True)):
+        own = part._replace(residuals=made[i]).forward(graph.inputs[:count], [])
+        present = [j == i for j, some in enumerate(specs) for _ in some]
+        forward.append(_padded(own, specs[0] + specs[1], present))
+        # The other branch's residuals get slots that nothing reads.
+        others = range(len(graph.specs), len(graph.specs) + len(made[1 - i]))
+        residuals = [*others, *made[i]] if i else [*made[i], *others]
+        found = part.backward([*(graph.inputs[k - 1] for k in read), *residuals, *graph.inputs[count:]], graph.outputs)
+        backward.append(dataclasses.replace(found, specs=[*graph.specs, *specs[1 - i]]))
+    saved = dispatcher.apply(bind_if(*forward), given[: count + 1]) if any(made) else []
+    return dispatcher.apply(bind_if(*backward), [given[0], *(given[k] for k in read), *saved, *given[count + 1 :]])
+
+
+def _padded(graph: Graph, specs: Sequence[Spec], present: Sequence[bool]) -> Graph:
+    """With zeros between its outputs."""
+    tracer = Tracer()
+    dispatcher = Dispatcher(tracer)
+    found = spread(graph.replay(dispatcher, [tracer.placeholder(spec) for spec in graph.input_specs]), present)
+    return tracer.graph([handle or dispatcher.full(spec, 0) for handle, spec in zip(found, specs, strict=True)])
 
 
 def _every_needed(request: GradientRequest, present: Sequence[bool] | None = None) -> list[bool]:
@@ -109,9 +146,7 @@ def _while(
     body = bound.attrs["body"]
 
     def repeated(turns: int) -> Graph:
-        tracer = Tracer()
-        arguments = [tracer.placeholder(spec) for spec in body.input_specs]
-        return tracer.graph(scan(Dispatcher(tracer), body, arguments, len(body.outputs), 0, turns))
+        return graph_of(bind_scan(body, len(body.outputs), 0, turns))
 
     request = request._replace(present=request.present[:-1], masked=request.masked[:-1])
     return _counted_gradient(repeated, outputs[-1], inputs, gs[:-1], request)

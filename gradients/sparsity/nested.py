@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapewire.executor.ir.graph import Graph
-from tapewire.executor.ir.graph_ops import CALL, COUNTED, IF, SCAN, WHILE
+from tapewire.executor.ir.graph_ops import CALL, COUNTED, IF, SCAN, WHILE, unchanged
 from tapewire.executor.ops.record import BoundOp, OpDef
 from tapewire.executor.ops.spec import Spec
 from tapewire.gradients.sparsity.elements import Nodes, no_nodes
@@ -15,7 +15,7 @@ from tapewire.gradients.sparsity.families import all_on_all
 from tapewire.gradients.sparsity.index_data import Positions, needed_each_turn, needed_inputs
 from tapewire.gradients.sparsity.walk import Known, NestedRule, Walk
 from tapewire.gradients.transforms.custom import custom_rules
-from tapewire.gradients.transforms.graphs import PartialGraph, unchanged
+from tapewire.gradients.transforms.graphs import PartialGraph
 
 # Up to this many turns are simply walked one by one.
 _FEW_TURNS = 8

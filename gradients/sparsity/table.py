@@ -13,6 +13,7 @@ def _assign(names: str, rule: Rule) -> None:
 
 
 _assign("AddV2 Sub AddN BiasAdd Neg Cast BroadcastTo Fill _Masked _NanIfInfinite _Ldexp", families.piecewise_linear)
+_assign("_AlreadyMasked", families.piecewise_linear)
 _assign("Abs Relu Relu6 LeakyRelu Maximum Minimum ClipByValue SelectV2 FloorMod", families.piecewise_linear)
 _assign("Mul _Weighted", families.with_couples((0, 1)))
 _assign("RealDiv DivNoNan Xlogy", families.with_couples((0, 1), (1, 1)))

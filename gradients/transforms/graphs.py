@@ -1,16 +1,16 @@
 """Gradients of graphs, which are graphs: the ops are replayed under a tape, and its backward pass is traced."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tapewire.executor.ir.graph import Graph, Tracer
-from tapewire.executor.ir.graph_ops import CALL, bind_call, bind_scan
+from tapewire.executor.ir.graph_ops import bind_call, bind_scan, unchanged
 from tapewire.executor.ops.notes import cached_in_notes
 from tapewire.executor.ops.spec import Spec
 from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.executor.runtime.handles import Handle
 from tapewire.gradients.backward import cotangents
-from tapewire.gradients.masks.algebra import Cotangent, in_full, masked
+from tapewire.gradients.masks.algebra import Cotangent, in_full
 from tapewire.gradients.masks.step import GradientRequest
 from tapewire.gradients.tape import GradientTape
 from tapewire.wire.dtypes import BOOL
@@ -33,22 +33,23 @@ def replayed(
 
 
 def pull_back(
-    tracer: Tracer,
-    graph: Graph,
-    inputs: Sequence[Handle],
-    gradients: MaybeCotangents,
-    request: GradientRequest,
-    totals: Mapping[int, Cotangent] | None = None,
+    tracer: Tracer, graph: Graph, inputs: Sequence[Handle], gradients: MaybeCotangents, request: GradientRequest
 ) -> list[Cotangent | None]:
-    """The gradient of each needed input, added to its entry in `totals` if it has one."""
+    """The gradient of each needed input."""
+    return with_pull_back(tracer, graph, inputs, gradients, request)[1]
+
+
+def with_pull_back(
+    tracer: Tracer, graph: Graph, inputs: Sequence[Handle], gradients: MaybeCotangents, request: GradientRequest
+) -> tuple[list[Handle], list[Cotangent | None]]:
+    """The graph's outputs, and the gradient of each needed input."""
     tape, inputs, outputs = replayed(tracer, graph, inputs, request.needs)
     sources = {
         x.key: hazard for x, needed, hazard in zip(inputs, request.needs, request.upstream, strict=True) if needed
     }
-    seeds = [(inputs[i].key, total) for i, total in (totals or {}).items()]
-    seeds += [(y.key, g) for y, g in zip(outputs, gradients, strict=True) if g is not None]
+    seeds = [(y.key, g) for y, g in zip(outputs, gradients, strict=True) if g is not None]
     found = cotangents(Dispatcher(tracer), tape.entries, seeds, sources, request.mode, request.past_pole)
-    return [found.get(x.key) for x in inputs]
+    return outputs, [found.get(x.key) for x in inputs]
 
 
 class PartialGraph(NamedTuple):
@@ -81,9 +82,10 @@ def packed(gradients: MaybeCotangents) -> list[Handle | None]:
 
 def unpacked(dispatcher: Dispatcher, handles: MaybeHandles) -> list[Cotangent | None]:
     def one(value: Handle, mask: Handle | None) -> Cotangent:
-        reached = mask is None or Term(dispatcher, mask)
-        # It changes no value, but shows a later pass, which cannot see across the graph's edge, where the zeros are.
-        return Cotangent(masked(Term(dispatcher, value), reached), reached)
+        if mask is None:
+            return Cotangent(Term(dispatcher, value))
+        # A later pass cannot see across the graph's edge.
+        return Cotangent(Term(dispatcher, dispatcher.op("_AlreadyMasked", value, mask)), Term(dispatcher, mask))
 
     half = len(handles) // 2
     return [one(value, mask) if value else None for value, mask in zip(handles[:half], handles[half:], strict=True)]
@@ -118,19 +120,6 @@ def filled(sparse: PartialGraph, specs: Sequence[Spec], present: Sequence[bool])
     return tracer.graph([handle or dispatcher.full(spec, fill) for (handle, spec, fill), here in pairs if here])
 
 
-def unchanged(graph: Graph) -> dict[int, int]:
-    """The outputs that are simply one of the inputs, by position."""
-    origin = {slot: i for i, slot in enumerate(graph.inputs)}
-    for bound, reads, writes in graph.steps:
-        through = {}
-        if bound.op.name in ("Identity", "IdentityN"):
-            through = {k: k for k in range(len(writes))}
-        elif bound.op is CALL and bound.attrs["custom"] is None:
-            through = unchanged(bound.attrs["graph"])
-        origin |= {writes[k]: origin[reads[i]] for k, i in through.items() if reads[i] in origin}
-    return {k: origin[slot] for k, slot in enumerate(graph.outputs) if slot in origin}
-
-
 def scan(
     dispatcher: Dispatcher,
     body: Graph,
@@ -140,16 +129,12 @@ def scan(
     length: int,
     reverse: bool = False,
 ) -> list[Handle]:
-    """Issues a Scan that can be differentiated: its last outputs stack each turn's incoming carries.
-
-    A plan drops those unless a gradient reads them. A carry that never changes is passed whole instead.
-    """
+    """Issues a Scan. A carry that never changes is passed whole instead."""
     same = unchanged(body)
     moving = [k for k in range(carries) if same.get(k) != k]
     order = [*moving, *range(carries, len(inputs)), *(k for k in range(carries) if k not in moving)]
-    history = [body.inputs[k] for k in moving]
     results = [*(body.outputs[k] for k in moving), *body.outputs[carries:]]
-    arranged = body.with_ends([body.inputs[i] for i in order], results + history)
+    arranged = body.with_ends([body.inputs[i] for i in order], results)
     outputs = dispatcher.apply(bind_scan(arranged, len(moving), rows, length, reverse), [inputs[i] for i in order])
     final = dict(zip(moving, outputs, strict=False))
-    return [final.get(k, inputs[k]) for k in range(carries)] + outputs[len(moving) : len(results)]
+    return [final.get(k, inputs[k]) for k in range(carries)] + outputs[len(moving) :]

@@ -55,7 +55,7 @@ def _step(bound: BoundOp, given: _States) -> _States:
     if bound.op is WHILE:
         carries = _loop(bound.attrs["body"], given, len(bound.outputs) - 1)
         return other if carries[0] else [*carries, _Dependence.NONE]
-    if bound.op.name == "_Masked":  # a mask changes no finite value
+    if bound.op.name in ("_Masked", "_AlreadyMasked"):  # a mask changes no finite value
         return given[:1]
     return [_Dependence.LINEAR] * len(other) if _Dependence.OTHER not in given and _is_linear(bound, given) else other
 

@@ -10,10 +10,10 @@ from tapewire.executor.compiler.native.nests.nest import Nest
 from tapewire.executor.compiler.native.pacing import NotCompiledError
 from tapewire.executor.compiler.native.routine import NativePlan
 from tapewire.executor.compiler.native.translation import Translator
+from tapewire.executor.compiler.passes.loops.in_place import has_partial_writes
 from tapewire.executor.compiler.plans.loops import LoopBody, composite
 from tapewire.executor.compiler.plans.plan import Plan
 from tapewire.executor.ir.graph import Graph
-from tapewire.executor.ir.graph_ops import COUNTED
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.kernels import Routine
 
@@ -37,15 +37,17 @@ def compiled(
     def body_for(inner: Graph) -> LoopBody:
         plan = plain.planner.plan_for(inner)
         try:
-            return compiled(plan, only_if_faster, host)
+            native = compiled(plan, only_if_faster, host)
         except NoRoomError:
             raise
         except NotCompiledError:
             return plan
+        # Native code keeps its inputs until its last check is passed, which may cost a copy in each iteration.
+        copies = not set(plan.loop_overwrites) <= set(native.loop_overwrites) and has_partial_writes(plan.graph)
+        return plan if copies else native
 
     def routine_of(bound: BoundOp) -> Routine:
-        # The gradient of a While has a graph for each count, which is compiled when it is hot itself.
-        return plain.planner.routine_of(bound) if bound.op is COUNTED else composite(bound, body_for)
+        return composite(bound, body_for)
 
     # Long loops are best, unless they keep too many operands alive or stream through too many at once.
     programs = (Translator(host, routine_of, limit, exact is not None).translate(graph) for limit in _FUSION_LIMITS)

@@ -13,8 +13,10 @@ from tapewire.executor.compiler.native.llvm.ir import Cell, IrFunction, Module, 
 from tapewire.executor.compiler.native.lowering.tensors import Allocation
 from tapewire.executor.compiler.native.nests.emitter import NestEmitter
 from tapewire.executor.compiler.native.nests.instructions import (
+    COPY_NS_PER_BYTE,
     Assertion,
     ControlFlow,
+    Copy,
     Instruction,
     Launch,
     NativeProgram,
@@ -23,16 +25,31 @@ from tapewire.executor.compiler.native.nests.instructions import (
 from tapewire.executor.compiler.native.nests.nest import Nest
 from tapewire.executor.compiler.native.pacing import yield_gil
 from tapewire.executor.compiler.plans.layout import aligned
-from tapewire.executor.ir.graph_ops import IF, SCAN
+from tapewire.executor.compiler.plans.stacks import Record
+from tapewire.executor.ir.graph_ops import IF, LOOP, Loop, loop_of
 from tapewire.wire.dtypes import BOOL, INT64
 
-# What a function returns. From TOO_MANY on, it is that plus the position of a While in `limits`.
-DONE, PAUSED, FAILED, TOO_MANY = range(4)
+# What a function returns. From STOPPED on, it is that plus a position in `stops`.
+DONE, PAUSED, FAILED, STOPPED = range(4)
 # A loop returns to Python after about this many nanoseconds, so that it can be cancelled.
 _FUEL = 2_000_000
 
 # Emits the code for an address. Nothing is kept in registers, as a resumed loop would not have it.
 Address = Callable[[], str]
+
+
+class TooMany(NamedTuple):
+    """A While has reached its limit."""
+
+    limit: int
+
+
+class StacksFull(NamedTuple):
+    """A loop needs a longer block for its stacks. It goes on once its entry in the frame has one."""
+
+    record: Record
+    # The offset of three numbers: the block's address, how many records it holds, and how many are needed.
+    entry: int
 
 
 class EmitScope(NamedTuple):
@@ -52,14 +69,19 @@ class Driver:
 
     def __init__(self, module: Module, program: NativeProgram) -> None:
         self._module = module
-        self.limits: list[int] = []
+        self.stops: list[TooMany | StacksFull] = []
         # The table holds the inputs, the outputs and then these.
         read = (buffer for instruction in program.walk() for buffer in instruction.reads)
         self.constants = list(dict.fromkeys(buffer for buffer in read if buffer.constant is not None))
         given = len(program.inputs) + len(program.outputs)
         self._slots = {buffer: given + i for i, buffer in enumerate(self.constants)}
         ends = [self._from_table(slot) for slot in range(given)]
-        self.base = aligned(HEADER_BYTES + 8 * (given + len(self.constants)))
+        # After it come the entries of the loops that keep stacks, which must start as zeros.
+        start = HEADER_BYTES + 8 * (given + len(self.constants))
+        count = sum(isinstance(step, ControlFlow) and step.bound.op is LOOP for step in program.walk())
+        self.entries = range(start, start + 24 * count, 24)
+        self._unused_entries = iter(self.entries)
+        self.base = aligned(self.entries.stop)
         self._scope = EmitScope(ends[: len(program.inputs)], ends[len(program.inputs) :], self.base)
 
     def define_run(self, name: str, instructions: Sequence[Instruction]) -> None:
@@ -79,6 +101,7 @@ class Driver:
         for i, members in enumerate(teams.in_phases(instructions)):
             phases.append(phase := teams.Phase(f"own.{name}.{i}", teams.chunks_of(members[0])))
             self._code = code = IrFunction(self._module, phase.function, "i64", ["ptr", "i64"], "noinline")
+            self._fuel = Cell(code.constant(_FUEL))
             if isinstance(members[0], Launch) and phase.chunks > 1:
                 self._launch(members[0], self._scope, Value(code, "%p1", INT64))
             else:
@@ -86,8 +109,11 @@ class Driver:
             code.emit(f"ret i64 {DONE}")
         teams.define_team(self._module, name, phases)
 
+    def _load_pointer(self, offset: int) -> str:
+        return self._code.assign(f"load ptr, ptr {self._code.at('%p0', offset)}")
+
     def _from_table(self, slot: int) -> Address:
-        return lambda: self._code.assign(f"load ptr, ptr {self._code.at('%p0', HEADER_BYTES + 8 * slot)}")
+        return lambda: self._load_pointer(HEADER_BYTES + 8 * slot)
 
     def _in_frame(self, offset: int) -> Address:
         return lambda: self._code.at("%p0", offset)
@@ -113,6 +139,11 @@ class Driver:
                     self._launch(instruction, scope, chunk)
             elif isinstance(instruction, Assertion):
                 code.leave_if(code.load(self._address(instruction.flag, scope)(), BOOL), f"i64 {FAILED}")
+            elif isinstance(instruction, Copy):
+                target = instruction.writes[0]
+                self._copy(
+                    self._address(Pointer(target), scope), self._address(instruction.source, scope), target.nbytes
+                )
             else:
                 assert isinstance(instruction, ControlFlow)
                 inputs = [self._address(pointer, scope) for pointer in instruction.inputs]
@@ -129,6 +160,20 @@ class Driver:
         pointers = [f"ptr {self._address(pointer, scope)()}" for pointer in launch.pointers]
         self._code.call("void", module.once(kernel, define), *pointers, chunk)
 
+    def _copy(self, target: Address, source: Address, nbytes: int) -> None:
+        """Unless the two are one."""
+        code, to, start = self._code, target(), source()
+
+        def copy() -> None:
+            code.copy(to, start, nbytes)
+            self._fuel.set(self._fuel.get() - int(COPY_NS_PER_BYTE * nbytes))
+
+        code.either(code.value(f"icmp ne ptr {to}, {start}", BOOL), copy, None)
+
+    def _stop(self, reason: TooMany | StacksFull) -> str:
+        self.stops.append(reason)
+        return f"i64 {STOPPED + len(self.stops) - 1}"
+
     def _branch(self, control: ControlFlow, scope: EmitScope) -> None:
         then, otherwise = (body.instructions for body in control.bodies)
         inner = scope._replace(inputs=scope.inputs[1:])
@@ -136,62 +181,98 @@ class Driver:
         self._code.either(condition, lambda: self._emit(then, inner), lambda: self._emit(otherwise, inner))
 
     def _loop(self, control: ControlFlow, scope: EmitScope) -> None:
-        """The carries live in the loop's outputs. The body writes the next ones beside them."""
-        code, bound, (body,) = self._code, control.bound, control.bodies
-        attrs, counter = bound.attrs, self._in_frame(scope.base)
-        carries, rows = attrs.get("carries", len(body.outputs)), attrs.get("rows", 0)
+        """The carries live in the loop's outputs. The body writes over them, or else beside them."""
+        code, loop, (body,) = self._code, loop_of(control.bound), control.bodies
+        counter, record = self._in_frame(scope.base), Record.of(loop.stacked)
+        full = StacksFull(record, next(self._unused_entries)) if control.bound.op is LOOP else None
+        inner = self._body_scope(control, scope, full)
+        for target, source, buffer in zip(scope.outputs[: loop.carries], scope.inputs, body.outputs, strict=False):
+            self._copy(target, source, buffer.nbytes)
+        code.store(counter(), code.constant(0))
+
+        test, iteration, end = (code.fresh() for _ in range(3))
+        self._resumes.append(test)
+        resume_at = code.constant(len(self._resumes))
+
+        def leave_for_now(status: str) -> None:
+            code.store(code.at("%p0", RESUME_AT), resume_at)
+            code.emit(f"ret {status}\n{code.fresh()}:")
+
+        code.enter(test)
+        count = code.load(counter(), INT64)
+        going = code.load(inner.inputs[0](), BOOL) if loop.is_while else count < self._length(loop, scope)
+        code.branch(going, iteration, end)
+        code.emit(f"{iteration}:")
+        if loop.max_iterations is not None:
+            code.leave_if(count >= min(loop.max_iterations, 2**62), self._stop(TooMany(loop.max_iterations)))
+        if full and loop.stacked:
+            needed = count + 1 if loop.is_while else self._length(loop, scope)
+
+            def ask_for_room() -> None:
+                code.store(code.at("%p0", full.entry + 16), needed)
+                leave_for_now(self._stop(full))
+
+            code.either(needed > code.load(code.at("%p0", full.entry + 8), INT64), ask_for_room, None)
+        self._emit(body.instructions, inner)
+        for k in control.staged:
+            code.copy(scope.outputs[k](), inner.outputs[k](), body.outputs[k].nbytes)
+        code.store(counter(), code.load(counter(), INT64) + 1)
+        self._fuel.set(self._fuel.get() - int(_own_cost(body) + COPY_NS_PER_BYTE * control.staged_bytes))
+        code.either(self._fuel.get() <= 0, lambda: leave_for_now(f"i64 {PAUSED}"), None)
+        code.emit(f"br label %{test}\n{end}:")
+        if full:
+            for stack, offset in zip(scope.outputs[loop.carries :], record.offsets, strict=False):
+                block = code.load(code.at("%p0", full.entry), INT64)
+                for i, number in enumerate([block, code.constant(offset), code.constant(record.nbytes)]):
+                    code.store(code.at(stack(), 8 * i), number)
+        if loop.is_while:
+            code.store(scope.outputs[-1](), count)
+
+    def _length(self, loop: Loop, scope: EmitScope) -> Value:
+        code = self._code
+        return code.load(scope.inputs[-1](), INT64) if loop.length is None else code.constant(loop.length)
+
+    def _body_scope(self, control: ControlFlow, scope: EmitScope, full: StacksFull | None) -> EmitScope:
+        """`full` is for a loop whose stacks are as `Stacks` describes them. Those of a Scan are tensors."""
+        code, loop, (body,) = self._code, loop_of(control.bound), control.bodies
+
+        def position() -> Value:
+            iteration = code.load(code.at("%p0", scope.base), INT64)
+            return self._length(loop, scope) - 1 - iteration if loop.reverse else iteration
 
         def row_of(stack: Address, row: Allocation) -> Address:
+            return lambda: code.at(stack(), position() * row.nbytes)
+
+        def popped(stack: Address, row: Allocation) -> Address:
             def address() -> str:
-                iteration = code.load(counter(), INT64)
-                return code.at(
-                    stack(), (attrs["length"] - 1 - iteration if attrs["reverse"] else iteration) * row.nbytes
-                )
+                offset, stride = (code.load(code.at(stack(), at), INT64) for at in (8, 16))
+                return code.at(code.assign(f"load ptr, ptr {stack()}"), position() * stride + offset)
 
             return address
 
-        inputs = [*scope.outputs[:carries], *scope.inputs[carries:]]
-        inputs[carries : carries + rows] = map(row_of, inputs[carries : carries + rows], body.inputs[carries:])
-        outputs, base = [], scope.base + 64
-        for buffer in body.outputs[:carries]:
-            outputs.append(self._in_frame(base))
-            base += aligned(buffer.nbytes)
-        outputs += map(row_of, scope.outputs[carries:], body.outputs[carries:])
+        def pushed(entry: int, offset: int, stride: int) -> Address:
+            return lambda: code.at(self._load_pointer(entry), position() * stride + offset)
 
-        def set_carries(sources: Sequence[Address]) -> None:
-            for target, source, buffer in zip(scope.outputs, sources, body.outputs[:carries], strict=False):
-                code.copy(target(), source(), buffer.nbytes)
-
-        set_carries(scope.inputs)
-        code.store(counter(), code.constant(0))
-        test, iteration, pause, end = (code.fresh() for _ in range(4))
-        self._resumes.append(test)
-        resume_at = len(self._resumes)
-        code.enter(test)
-        count = code.load(counter(), INT64)
-        code.branch(count < attrs["length"] if bound.op is SCAN else code.load(inputs[0](), BOOL), iteration, end)
-        code.emit(f"{iteration}:")
-        if bound.op is not SCAN:
-            code.leave_if(count >= min(attrs["max_iterations"], 2**62), f"i64 {TOO_MANY + len(self.limits)}")
-            self.limits.append(attrs["max_iterations"])
-        self._emit(body.instructions, EmitScope(inputs, outputs, base))
-        set_carries(outputs)
-        code.store(counter(), code.load(counter(), INT64) + 1)
-        self._fuel.set(self._fuel.get() - _own_cost(body))
-        code.branch(self._fuel.get() > 0, test, pause)
-        code.emit(f"{pause}:")
-        code.store(code.at("%p0", RESUME_AT), code.constant(resume_at))
-        code.emit(f"ret i64 {PAUSED}\n{end}:")
-        if bound.op is not SCAN:
-            code.store(scope.outputs[-1](), count)
+        carries, whole = loop.carries, loop.carries + loop.rows
+        rows = map(popped if full else row_of, scope.inputs[carries:whole], body.inputs[carries:])
+        inputs, outputs = [*scope.outputs[:carries], *rows, *scope.inputs[whole:]], list(scope.outputs[:carries])
+        base = scope.base + 64
+        for k in control.staged:
+            outputs[k] = self._in_frame(base)
+            base += aligned(body.outputs[k].nbytes)
+        if full:
+            outputs += [pushed(full.entry, offset, full.record.nbytes) for offset in full.record.offsets]
+        else:
+            outputs += map(row_of, scope.outputs[carries:], body.outputs[carries:])
+        return EmitScope(inputs, outputs, base)
 
 
-def _own_cost(body: NativeProgram) -> int:
+def _own_cost(body: NativeProgram) -> float:
     """Of one iteration, leaving out the loops inside it, which use up fuel themselves."""
-    cost = 5 + 0.03 * sum(buffer.nbytes for buffer in body.outputs)
+    cost = 5.0
     for instruction in body.instructions:
         if not isinstance(instruction, ControlFlow):
             cost += instruction.cost
         elif instruction.bound.op is IF:
             cost += max(map(_own_cost, instruction.bodies))
-    return int(cost)
+    return cost

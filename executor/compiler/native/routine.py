@@ -1,5 +1,6 @@
 """A compiled program as a `Routine`."""
 
+import ctypes
 import functools
 import itertools
 import time
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tapewire.executor.compiler.native import teams
-from tapewire.executor.compiler.native.driver import FAILED, PAUSED, TOO_MANY, Driver
+from tapewire.executor.compiler.native.driver import FAILED, PAUSED, STOPPED, Driver, StacksFull, TooMany
 from tapewire.executor.compiler.native.host import TargetCpu
 from tapewire.executor.compiler.native.llvm import entry, jit
 from tapewire.executor.compiler.native.llvm.ir import Module
@@ -22,7 +23,8 @@ from tapewire.executor.compiler.native.nests.instructions import (
 )
 from tapewire.executor.compiler.plans.loops import too_many_iterations
 from tapewire.executor.compiler.plans.plan import Plan
-from tapewire.executor.ir.graph_ops import IF
+from tapewire.executor.compiler.plans.stacks import Stacks, with_stacks
+from tapewire.executor.ir.graph_ops import IF, LOOP
 from tapewire.executor.ops.record import INLINE_COST
 from tapewire.executor.ops.spec import LARGE_BYTES
 from tapewire.executor.overhead import Footprint
@@ -48,6 +50,7 @@ _ENTRY_COST = 2_000
 # LLVM takes more than twice as long for a function that is twice as long.
 _MAX_RUN = 400
 _MAX_OWN_BLOCK = 4 * LARGE_BYTES
+_StacksEntry = ctypes.c_int64 * 3
 
 
 class NativePlan:
@@ -75,7 +78,8 @@ class NativePlan:
         ]
         self._constants = tuple(buffer.constant for buffer in driver.constants)
         self._nbytes = sum(buffer.nbytes for buffer in (*program.inputs, *program.outputs, *driver.constants))
-        self._limits, self._base = driver.limits, driver.base
+        self._stops, self._entries, self._base = driver.stops, driver.entries, driver.base
+        self._keeps_stacks = bool(driver.entries) or any(step.bound.op is LOOP for step in graph.steps)
         self._results = [(spec.shape, spec.dtype) for spec in graph.output_specs]
 
         self._block_bytes = entry.SLACK_BYTES + driver.base + program.frame_bytes
@@ -89,7 +93,7 @@ class NativePlan:
         self.cost = _ENTRY_COST + program.cost
         self.overwrites = self.loop_overwrites = program.overwrites
         self.simple = not large and self._block_bytes <= _MAX_OWN_BLOCK and self.cost < INLINE_COST
-        alone = len(stages) == 1 and program.wholly_native and not teams.is_shared(stages[0])
+        alone = len(stages) == 1 and program.wholly_native and not (teams.is_shared(stages[0]) or self._keeps_stacks)
         self._only_stage = addresses[0] if alone else None
 
     def fused_ops(self) -> list[list[str]]:
@@ -106,11 +110,18 @@ class NativePlan:
         return results
 
     def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
+        if self._keeps_stacks:
+            return with_stacks(functools.partial(self._run, inputs, outs, arena), budget)
+        return self._run(inputs, outs, arena, budget)
+
+    def _run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
         results = [np.empty(*result) if out is None else out for result, out in zip(self._results, outs, strict=True)]
         block = arena if self.scratch and arena is not None else np.empty(self._block_bytes, np.uint8)
         inputs, frame = self._start(block, inputs, results, None)
         if frame == entry.REFUSED:
             raise InternalError(f"a plan for {list(self.graph.input_specs)} was given arrays of other sizes.")
+        if self._entries:
+            ctypes.memset(frame + self._entries.start, 0, self._entries.stop - self._entries.start)
         memory, deadline = None, time.perf_counter() + TIME_SLICE_S
         for first, function, shared in self._stages:
             if time.perf_counter() > deadline:
@@ -132,12 +143,15 @@ class NativePlan:
                     yield [functools.partial(_share, function, frame, most, self, block, inputs, results)] * count
                 status = teams.status_of(frame)
             else:
-                while (status := function(frame, 0)) == PAUSED:
-                    yield None
+                while (status := function(frame, 0)) == PAUSED or status >= STOPPED:
+                    if status == PAUSED:
+                        yield None
+                    else:
+                        _attend(self._stops[status - STOPPED], frame, budget.stacks)
             if status == FAILED:
+                if self._keeps_stacks:
+                    budget.stacks.close()
                 return (yield from self._run_plainly(inputs, results, budget))
-            if status:
-                raise too_many_iterations(self._limits[status - TOO_MANY])
         return results
 
     def _start(
@@ -161,6 +175,13 @@ class NativePlan:
         for result, array in zip(results, found, strict=True):
             result[...] = array
         return results
+
+
+def _attend(stop: TooMany | StacksFull, frame: int, stacks: Stacks) -> None:
+    if isinstance(stop, TooMany):
+        raise too_many_iterations(stop.limit)
+    numbers = _StacksEntry.from_address(frame + stop.entry)
+    numbers[0], numbers[1] = stacks.grown(numbers[0], stop.record, numbers[2])
 
 
 def _share(function: Any, frame: int, most: int, *held: object) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tapewire.executor.compiler.native.llvm.entry import CHUNKS_DONE, NEXT_CHUNK, TEAM_STATUS
 from tapewire.executor.compiler.native.llvm.ir import Cell, IrFunction, Module, Value
-from tapewire.executor.compiler.native.nests.instructions import Assertion, Instruction, Launch
+from tapewire.executor.compiler.native.nests.instructions import Assertion, Copy, Instruction, Launch
 from tapewire.wire.dtypes import BOOL, INT64
 
 # Waking a second thread pays once it can share this much.
@@ -39,7 +39,7 @@ def chunks_of(instruction: Instruction) -> int:
 
 def suits_a_team(instruction: Instruction) -> bool:
     is_brief = chunks_of(instruction) > 1 or instruction.cost <= _MOST_ALONE_COST
-    return isinstance(instruction, Launch | Assertion) and is_brief
+    return isinstance(instruction, Launch | Assertion | Copy) and is_brief
 
 
 def is_shared(run: Sequence[Instruction]) -> bool:

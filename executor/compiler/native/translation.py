@@ -1,17 +1,19 @@
 """Translates a simplified graph into a program."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from tapewire.executor.compiler.native.host import TargetCpu
-from tapewire.executor.compiler.native.lowering import linalg, matmul, sequences, softmax  # noqa: F401
-from tapewire.executor.compiler.native.lowering.affine import dense
-from tapewire.executor.compiler.native.lowering.builder import CHECK, Builder
+from tapewire.executor.compiler.native.lowering import indexed, linalg, matmul, sequences, softmax  # noqa: F401
+from tapewire.executor.compiler.native.lowering.affine import dense, squeezed
+from tapewire.executor.compiler.native.lowering.builder import BARRIER, CHECK, Builder
 from tapewire.executor.compiler.native.lowering.rules import lower
-from tapewire.executor.compiler.native.lowering.tensors import Allocation, LazyTensor, Task
+from tapewire.executor.compiler.native.lowering.tensors import Allocation, Kind, LazyTensor, PartialWrite, Task, Write
 from tapewire.executor.compiler.native.nests.fusion import Group, fuse
 from tapewire.executor.compiler.native.nests.instructions import (
     Assertion,
     ControlFlow,
+    Copy,
     Instruction,
     Interpreted,
     Launch,
@@ -22,11 +24,12 @@ from tapewire.executor.compiler.native.nests.nesting import launches
 from tapewire.executor.compiler.native.nests.placement import place
 from tapewire.executor.compiler.native.pacing import NotCompiledError, yield_gil
 from tapewire.executor.compiler.native.procedures.procedure import Procedure
+from tapewire.executor.compiler.passes.loops.in_place import PartialWrites, is_big
 from tapewire.executor.compiler.passes.optimistic import optimistic
-from tapewire.executor.compiler.passes.simplify import simplified
+from tapewire.executor.compiler.passes.simplify import runnable
 from tapewire.executor.compiler.plans.layout import aligned
 from tapewire.executor.ir.graph import Graph, subgraphs
-from tapewire.executor.ir.graph_ops import IF
+from tapewire.executor.ir.graph_ops import IF, TURNS, loop_of
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.kernels import Routine
 from tapewire.wire.dtypes import DTYPES
@@ -56,7 +59,7 @@ class Translator:
         self._fusion_limit = fusion_limit
         self._bodies: dict[Graph, NativeProgram] = {}
 
-    def translate(self, graph: Graph) -> NativeProgram:
+    def translate(self, graph: Graph, is_body: bool = False) -> NativeProgram:
         graph = optimistic(graph) if self._hopeful else graph
         large = any(spec.large for step in graph.steps for spec in step.bound.outputs)
         fusion_limit = self._fusion_limit or (_FUSION_LIMIT_LARGE if large else _FUSION_LIMIT_SMALL)
@@ -64,21 +67,42 @@ class Translator:
         inputs = [Allocation(spec.dtype, spec.size, input=i) for i, spec in enumerate(graph.input_specs)]
         values = {slot: b.load(x, graph.specs[slot].shape) for slot, x in zip(graph.inputs, inputs, strict=True)}
         values |= {slot: b.constant(graph.specs[slot], array) for slot, array in graph.constants.items()}
-        for b.origin, (bound, reads, writes) in enumerate(graph.steps):
-            yield_gil()
-            if len(b.items) > _MAX_LAZY_ITEMS:
-                raise NotCompiledError("the graph is too long")
-            values.update(zip(writes, self._lower(b, bound, [values[slot] for slot in reads]), strict=True))
-        b.origin = -1
-        outputs = [b.output(values[slot], k) for k, slot in enumerate(graph.outputs)]
+        self._lower_steps(b, graph, values)
+        results = [values[slot] for slot in graph.outputs]
+        # In a loop, an input that is handed on is most likely in its place already.
+        copied = {k: x.memory for k, x in enumerate(results) if is_big(graph.output_specs[k]) and _is_an_input(x)}
+        copied = copied if is_body else {}
+        outputs = [
+            Allocation(x.dtype, x.size, output=k) if k in copied else b.output(x, k) for k, x in enumerate(results)
+        ]
         names = [step.bound.op.name for step in graph.steps]
         instructions: list[Instruction] = []
         for work in fuse(b.items, outputs, fusion_limit):
             if not isinstance(work, Group):
-                instructions.append(self._instruction(work, names[work.origin]))
+                instructions += self._instructions(work, names)
             elif 0 not in work.shape:
                 instructions += launches(work, self._host, names)
+        instructions += [Copy([x], [outputs[k]], Pointer(x), shares=[(x, outputs[k])]) for k, x in copied.items()]
         return place(graph, instructions, inputs, outputs)
+
+    def _lower_steps(self, b: Builder, graph: Graph, values: dict[int, LazyTensor]) -> None:
+        """What is read from a tensor that is then written in part is stored first, so that the tensor is free."""
+        writes, stored = PartialWrites(graph), list[LazyTensor]()
+        pending = Counter(slot for targets in writes.writers.values() for slot in targets)
+        for b.origin, step in enumerate(graph.steps):
+            yield_gil()
+            if len(b.items) > _MAX_LAZY_ITEMS:
+                raise NotCompiledError("the graph is too long")
+            pending.subtract(writes.writers.get(step, ()))
+            if step in writes.writers and stored:
+                b.task(BARRIER, stored, [])
+                stored = []
+            results = self._lower(b, step.bound, [values[slot] for slot in step.inputs])
+            if not step.bound.op.runs_graphs and any(pending[slot] for slot in writes.read_by(step)):
+                results = [b.assemble(x.shape, [(x, dense(x.shape))]) if x.size else x for x in results]
+                stored += results
+            values.update(zip(step.outputs, results, strict=True))
+        b.origin = -1
 
     def _lower(self, b: Builder, bound: BoundOp, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
         if (lowered := lower(b, bound, inputs)) is not None:
@@ -90,43 +114,61 @@ class Translator:
         return b.task((bound, bodies) if bodies else bound, list(map(b.contiguous, inputs)), bound.outputs, risky=True)
 
     def _native_bodies(self, bound: BoundOp) -> list[NativeProgram] | None:
-        graphs = [simplified(graph) for graph in subgraphs(bound)]
-        if any(spec.size == 0 for spec in bound.inputs + bound.outputs) or bound.attrs.get("length") == 0:
-            return None
-        # A loop copies its carries in each iteration.
-        if bound.op is not IF and any(spec.large for graph in graphs for spec in graph.output_specs):
+        graphs, length = subgraphs(bound), bound.attrs.get("length")
+        if any(spec.size == 0 for spec in bound.inputs + bound.outputs) or length == 0 or length is TURNS:
             return None
         for graph in graphs:
             if graph not in self._bodies:
-                self._bodies[graph] = self.translate(graph)
+                self._bodies[graph] = self.translate(runnable(graph), is_body=True)
         bodies = [self._bodies[graph] for graph in graphs]
         return bodies if all(map(_suits_a_native_loop, bodies)) else None
 
-    def _instruction(self, task: Task, name: str) -> Instruction:
+    def _instructions(self, task: Task, names: Sequence[str]) -> Sequence[Instruction]:
         reads, writes = [x.memory for x in task.inputs], [x.memory for x in task.outputs]
         pointers = [Pointer(x.memory, x.detail.offset) for x in task.inputs]
+        if task.what is BARRIER:
+            return []
         if task.what is CHECK:
-            return Assertion(reads, writes, pointers[0])
+            return [Assertion(reads, writes, pointers[0])]
         if isinstance(task.what, Procedure):
-            return Launch(reads, writes, task.what, [*pointers, *map(Pointer, writes)], [name])
+            return [Launch(reads, writes, task.what, [*pointers, *map(Pointer, writes)], [names[task.origin]])]
         if isinstance(task.what, BoundOp):
-            return self._interpreted(task, reads, writes)
+            return [self._interpreted(task, reads, writes)]
+        if isinstance(task.what, PartialWrite):
+            (target, combine, step), (_, values, *indices) = task.what, task.inputs
+            write = Write(values, writes[0], target, task.origin, combine, next(iter(indices), None), step, True)
+            copy = Copy(reads[:1], writes, pointers[0], shares=_shares(task, [(0, 0)]))
+            return [copy, *launches(Group(0, squeezed(values.shape), [write]), self._host, names)]
         bound, bodies = task.what
-        staged = 0 if bound.op is IF else 64 + sum(aligned(x.nbytes) for x in bodies[0].outputs)
-        scratch = Allocation(_BYTE, staged + max(body.frame_bytes for body in bodies))
-        return ControlFlow(reads, [*writes, scratch], bound, bodies, pointers, writes, scratch)
+        if bound.op is IF:
+            changed = sorted(bodies[0].continued | bodies[1].continued)
+            staged, pairs = [], [(i + 1, k) for i, k in changed if all(body.may_share(i, k) for body in bodies)]
+        else:
+            carries = range(loop_of(bound).carries)
+            staged, pairs = [k for k in carries if not bodies[0].may_share(k, k)], [(k, k) for k in carries]
+        own = 0 if bound.op is IF else 64 + sum(aligned(writes[k].nbytes) for k in staged)
+        scratch = Allocation(_BYTE, own + max(body.frame_bytes for body in bodies))
+        shares = _shares(task, [(i, k) for i, k in pairs if is_big(bound.outputs[k])])
+        return [ControlFlow(reads, [*writes, scratch], bound, bodies, pointers, writes, scratch, staged, shares=shares)]
 
     def _interpreted(self, task: Task, reads: list[Allocation], writes: list[Allocation]) -> Interpreted:
         bound = task.what
         routine = self._routine_of(bound) if bound.op.runs_graphs else None
         scratch = Allocation(_BYTE, routine.scratch) if routine and routine.scratch else None
-        shares = [
-            (reads[i], writes[k])
-            for i, k in (routine or bound).overwrites
-            if bound.outputs[k].large and _is_all_of_its_buffer(task.inputs[i]) and reads.count(reads[i]) == 1
-        ]
+        shares = _shares(task, [(i, k) for i, k in (routine or bound).overwrites if bound.outputs[k].large])
         written = [*writes, scratch] if scratch else writes
         return Interpreted(reads, written, bound, routine, task.inputs, task.outputs, scratch, shares=shares)
+
+
+def _shares(task: Task, pairs: Sequence[tuple[int, int]]) -> list[tuple[Allocation, Allocation]]:
+    """The buffers of those (input, output) pairs in which the input is a whole buffer that the task reads only once."""
+    reads = Counter(x.memory for x in task.inputs)
+    found = ((task.inputs[i], task.outputs[k]) for i, k in pairs)
+    return [(x.memory, y.memory) for x, y in found if _is_all_of_its_buffer(x) and reads[x.memory] == 1]
+
+
+def _is_an_input(x: LazyTensor) -> bool:
+    return x.kind is Kind.LOAD and x.memory.input is not None and _is_all_of_its_buffer(x)
 
 
 def _is_all_of_its_buffer(x: LazyTensor) -> bool:

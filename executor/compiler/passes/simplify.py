@@ -3,16 +3,20 @@
 Results are unchanged, and an op that may fail is never dropped.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tapewire.executor.compiler.passes.interleave import INTERLEAVED, interleaved
+from tapewire.executor.compiler.passes.loops import merging
+from tapewire.executor.compiler.passes.loops.counted import expanded
+from tapewire.executor.compiler.passes.loops.in_place import readers_first
+from tapewire.executor.compiler.passes.loops.tidying import TIDY, pruned, tidied
 from tapewire.executor.ir.graph import STEP_BYTES, STEP_IN_PROGRESS_BYTES, Graph, Step
-from tapewire.executor.ir.graph_ops import CALL, IF, SCAN, bind_if, bind_scan
+from tapewire.executor.ir.graph_ops import CALL, IF, LOOPS
 from tapewire.executor.ops.binding import bind_op
-from tapewire.executor.ops.notes import cached_in_notes
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.ops.spec import LARGE_BYTES, Spec
 from tapewire.executor.overhead import Footprint
@@ -23,6 +27,9 @@ from tapewire.wire.pauses import paced, pause
 
 # Every folded value is kept until the pass ends, where a plan would drop each after its last reader.
 _MOST_FOLDED_BYTES = 2 << 20
+_CONTROL_FLOW = (IF, *LOOPS)
+# How many of the latest branches or loops with one key a new one is compared with.
+_MERGE_TRIES = 4
 _ALIASES = frozenset(["Identity", "IdentityN", "StopGradient"])
 _NO_OPS_WHEN_SPEC_IS_KEPT = frozenset(["Reshape", "BroadcastTo", "Cast", "Squeeze"])
 # The positions at which a constant 1 leaves the other operand as it is.
@@ -50,9 +57,17 @@ def simplified(graph: Graph) -> Graph:
     return graph.notes.setdefault(simplified, result) or graph
 
 
+def runnable(graph: Graph) -> Graph:
+    """As a plan runs it. Its stacks are addresses, so it must run whole and in one process."""
+    return readers_first(expanded(simplified(graph), simplified))
+
+
 def step_key(bound: BoundOp, reads: Sequence[int]) -> Hashable:
     """Equal for two steps that compute the same thing."""
-    return (bound if bound.op.runs_graphs else (bound.op, repr(bound.attrs)), *reads)
+    if bound.op.runs_graphs:
+        return (bound, *reads)
+    attrs = bound.outputs if bound.op.name == "Reshape" else repr(bound.attrs)  # a size may be given as -1
+    return (bound.op, attrs, *reads)
 
 
 class _Simplifier:
@@ -67,6 +82,10 @@ class _Simplifier:
         self._step_slots: dict[Hashable, tuple[int, ...]] = {}
         # What each BroadcastTo was made from: an elementwise op can read that instead.
         self._narrow: dict[int, int] = {}
+        # The same for each Reshape, which another Reshape can read.
+        self._unshaped: dict[int, int] = {}
+        # By key of kinship: where each branch or loop is among the steps, and how many slots came before it.
+        self._control_flow: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
         self._folded_bytes = 0
         self.early: set[int] = set()
         self._footprint = Footprint()
@@ -99,10 +118,14 @@ class _Simplifier:
         name = bound.op.name
         if bound.op is CALL:
             return self.inline(bound.attrs["graph"], reads)
-        if bound.op is SCAN and bound.attrs["length"]:
-            bound, reads = self._hoist(bound, reads)
+        if bound.op in _CONTROL_FLOW:
+            return self._branch_or_loop(bound, reads)
+        if name == "Reshape" and reads[0] in self._unshaped:
+            return [self._op("Reshape", [self._unshaped[reads[0]]], shape=bound.outputs[0].shape)]
         if name in _ALIASES or (name in _NO_OPS_WHEN_SPEC_IS_KEPT and bound.inputs[0] is bound.outputs[0]):
             return reads
+        if name == "_AlreadyMasked":
+            return reads[:1]
         if name in ("ZerosLike", "OnesLike"):
             return [self._filled(bound.outputs[0], name == "OnesLike")]
         if bound.op.elementwise and not bound.op.updates and name != "BiasAdd":
@@ -118,12 +141,36 @@ class _Simplifier:
             self.steps.append(Step(bound, tuple(reads), writes))
             if name == "BroadcastTo":
                 self._narrow[writes[0]] = self._narrow.get(reads[0], reads[0])
+            elif name == "Reshape":
+                self._unshaped[writes[0]] = reads[0]
         return self._step_slots[key]
 
-    def _hoist(self, bound: BoundOp, reads: list[int]) -> tuple[BoundOp, list[int]]:
-        """Takes what is the same in every turn out of a Scan, and passes it in as more inputs."""
-        before, rest = _invariants(bound)
-        return rest, reads + self.inline(before, reads[len(reads) - len(before.inputs) :])
+    def _branch_or_loop(self, bound: BoundOp, reads: list[int]) -> Sequence[int]:
+        if TIDY not in bound.notes:
+            return self.inline(tidied(bound, simplified), reads)
+        key, step = step_key(bound, reads), Step(bound, tuple(reads), ())
+        if key not in self._step_slots and (writes := self._joined(step)) is not None:
+            self._step_slots[key] = writes
+        if key not in self._step_slots:
+            place = len(self.steps), len(self.specs)
+            writes = self._step_slots[key] = tuple(map(self.slot, bound.outputs))
+            self.steps.append(step._replace(outputs=writes))
+            for kin in dict.fromkeys(merging.kinship(self.steps[-1])):
+                self._control_flow[kin].append(place)
+        return self._step_slots[key]
+
+    def _joined(self, step: Step) -> tuple[int, ...] | None:
+        """The step's outputs, if an earlier branch or loop can be made to give them too."""
+        places = {place for kin in merging.kinship(step) for place in self._control_flow[kin][-_MERGE_TRIES:]}
+        for position, earlier_slots in sorted(places):
+            first = self.steps[position]
+            ready = all(slot < earlier_slots or slot in self.constants for slot in merging.operands(step))
+            if ready and (found := merging.merged(first, step, simplified)):
+                slots = dict(zip(found.first, first.outputs, strict=True))
+                writes = [slots[k] if k in slots else self.slot(x) for k, x in enumerate(found.bound.outputs)]
+                self.steps[position] = Step(found.bound, tuple(found.reads), tuple(writes))
+                return tuple(writes[k] for k in found.second)
+        return None
 
     def _op(self, name: str, reads: list[int], **attrs: Any) -> int:
         return self._add(bind_op(name, [self.specs[slot] for slot in reads], **attrs), reads)[0]
@@ -170,61 +217,13 @@ class _Simplifier:
         return [self._constant(spec, array) for spec, array in zip(bound.outputs, results, strict=True)]
 
 
-@cached_in_notes
-def _invariants(bound: BoundOp) -> tuple[Graph, BoundOp]:
-    """A graph from a Scan's whole inputs to what its body derives from them alone, and the Scan without that."""
-    attrs, body = bound.attrs, simplified(bound.attrs["body"])
-    whole = body.inputs[attrs["carries"] + attrs["rows"] :]
-    fixed = {*whole, *body.constants}
-    before, inside = [], []
-    for step in body.steps:
-        if invariant := fixed.issuperset(step.inputs):
-            fixed.update(step.outputs)
-            before.append(step)
-        if not invariant or step.bound.op.name == "BroadcastTo":  # free, and its readers can look through it
-            inside.append(step)
-    known = {*body.inputs, *body.constants, *(slot for step in inside for slot in step.outputs)}
-    passed = sorted({slot for step in inside for slot in step.inputs}.union(body.outputs) - known)
-    rest = Graph(body.specs, [*body.inputs, *passed], body.constants, inside, body.outputs)
-    return (
-        Graph(body.specs, whole, body.constants, before, passed),
-        bind_scan(rest, attrs["carries"], attrs["rows"], attrs["length"], attrs["reverse"]),
-    )
-
-
 def _live_steps(steps: Sequence[Step], outputs: Sequence[int]) -> list[Step]:
     live = set(outputs)
     kept = []
     for step in paced(reversed(steps)):
         if step.bound.may_fail or not live.isdisjoint(step.outputs):
-            if step.bound.op is SCAN:
-                step = _pruned_scan(step, live)
-            elif step.bound.op is IF:
-                step = _pruned_if(step, live)
+            if step.bound.op in _CONTROL_FLOW:
+                step = pruned(step, live, simplified)
             kept.append(step)
             live.update(step.inputs)
     return kept[::-1]
-
-
-def _keeping(graph: Graph, outputs: Sequence[int]) -> Graph:
-    return simplified(graph.with_ends(graph.inputs, [graph.outputs[k] for k in outputs]))
-
-
-def _pruned_if(step: Step, live: set[int]) -> Step:
-    wanted = [k for k, slot in enumerate(step.outputs) if slot in live]
-    bound = bind_if(*(_keeping(branch, wanted) for branch in step.bound.attrs.values()))
-    return Step(bound, step.inputs, tuple(step.outputs[k] for k in wanted))
-
-
-def _pruned_scan(step: Step, live: set[int]) -> Step:
-    """Without the stacked outputs that nothing reads, and then the inputs that the body does not read."""
-    attrs = step.bound.attrs
-    carries, rows = attrs["carries"], attrs["rows"]
-    wanted = [k for k, slot in enumerate(step.outputs) if k < carries or slot in live]
-    body = _keeping(attrs["body"], wanted)
-    read = {slot for inner in body.steps for slot in inner.inputs}.union(body.outputs)
-    needed = [i for i, slot in enumerate(body.inputs) if i < carries or slot in read]
-    body = body.with_ends([body.inputs[i] for i in needed], body.outputs)
-    rows = sum(carries <= i < carries + rows for i in needed)
-    bound = bind_scan(body, carries, rows, attrs["length"], attrs["reverse"])
-    return Step(bound, tuple(step.inputs[i] for i in needed), tuple(step.outputs[k] for k in wanted))

@@ -48,6 +48,8 @@ class ArenaLayout:
         self.scratch: dict[int, Storage] = {}
         self._storage: dict[int, Storage] = {}
         self._dense = {slot for slot, array in graph.constants.items() if array.flags.c_contiguous}
+        # The inputs, and their views that hold the same elements in the same order.
+        self._whole = set(graph.inputs)
         last_reads = self._last_reads()
         for i, slot in enumerate(graph.inputs):
             self._storage[slot] = Storage(0, -1, last_reads.get(slot, -1), input=i)
@@ -55,9 +57,13 @@ class ArenaLayout:
             pause()
             self._place_outputs(index, step, last_reads)
         for k, slot in enumerate(graph.outputs):
-            if slot in self.written and self.written[slot].output is None:
-                self.written[slot].output = k
+            if (storage := self.filled_by(slot)) and storage.output is None:
+                storage.output = k
         self.arena_bytes = self._pack()
+
+    def filled_by(self, slot: int) -> Storage | None:
+        """The storage of a value that a step writes, or of a reshape of one."""
+        return self._storage.get(slot) if slot in self._dense else None
 
     def overwrites(self, atomic: bool) -> Pairs:
         """(input, output) pairs that may be one array; if `atomic`, written only once nothing can fail."""
@@ -66,7 +72,9 @@ class ArenaLayout:
         earliest = max(risky, default=-1) + 1 if atomic else 0
 
         def allowed(i: int, k: int) -> bool:
-            storage = self.written.get(graph.outputs[k])
+            if not atomic and graph.outputs[k] in self._whole:  # it stays where it is
+                return self._storage[graph.outputs[k]].input == i
+            storage = self.filled_by(graph.outputs[k])
             if storage is None or storage.output != k or storage.first < earliest:
                 return False
             return self._storage[graph.inputs[i]].last + (i not in storage.may_replace) <= storage.first
@@ -108,8 +116,9 @@ class ArenaLayout:
             if bound.op.view is not None and self._can_view(step, k):
                 if source := sources[k]:
                     self._storage[slot] = source
-                if step.inputs[k] in self._dense and bound.op.view is not View.STRIDED:
-                    self._dense.add(slot)
+                for alike in (self._dense, self._whole):
+                    if step.inputs[k] in alike and bound.op.view is not View.STRIDED:
+                        alike.add(slot)
                 continue
             donors = [i for i, output in (routine or bound).overwrites if output == k and i in ending]
             if bound.op.updates:  # better in place on the variable than on its increment
@@ -117,7 +126,7 @@ class ArenaLayout:
             own = next((i for i in donors if step.inputs[i] in self._dense and ending[i].input is None), None)
             if own is None:
                 storage = Storage(bound.outputs[k].nbytes, index, last)
-                whole = (ending[i].input for i in donors if step.inputs[i] in self._graph.inputs)
+                whole = (ending[i].input for i in donors if step.inputs[i] in self._whole)
                 storage.may_replace = {i for i in whole if i is not None}
             else:
                 storage = ending.pop(own)
@@ -127,7 +136,7 @@ class ArenaLayout:
 
     def _can_view(self, step: Step, k: int) -> bool:
         # An input's layout is unknown until run time; NumPy's reshape copies it by itself if it must.
-        return aliases_input(step.bound, k, step.inputs[k] in self._dense or step.inputs[k] in self._graph.inputs)
+        return aliases_input(step.bound, k, step.inputs[k] in self._dense or step.inputs[k] in self._whole)
 
     def _pack(self) -> int:
         """First fit, in order of birth."""

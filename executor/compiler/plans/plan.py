@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapewire.executor.compiler.plans.layout import ArenaLayout, Storage
+from tapewire.executor.compiler.plans.stacks import with_stacks
 from tapewire.executor.ir.graph import STEP_BYTES, Graph
+from tapewire.executor.ir.graph_ops import LOOP
 from tapewire.executor.ops.record import BoundOp, Kernel
 from tapewire.executor.overhead import Footprint
 from tapewire.executor.runtime.kernels import (
@@ -50,6 +52,7 @@ class Plan:
         # Fixed now, because the layout depends on their scratch and on what they overwrite.
         self._routines = self._layout.routines
         steps = graph.steps
+        self._keeps_stacks = any(steps[i].bound.op is LOOP for i in self._routines)
         self.cost = sum(self._routines.get(i, step.bound).cost for i, step in enumerate(paced(steps)))
         large = any(spec.large for spec in graph.input_specs + graph.output_specs) or any(
             spec.large for step in paced(steps) for spec in step.bound.inputs + step.bound.outputs
@@ -113,6 +116,11 @@ class Plan:
         return [values[slot] for slot in self.graph.outputs]
 
     def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
+        if self._keeps_stacks:
+            return with_stacks(functools.partial(self._run, inputs, outs, arena), budget)
+        return self._run(inputs, outs, arena, budget)
+
+    def _run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
         values = self._start(inputs)
         written = self._layout.written
         deadline = time.perf_counter() + TIME_SLICE_S
@@ -141,7 +149,7 @@ class Plan:
         results = [values[slot] for slot in self.graph.outputs]
         for k, out in enumerate(outs):
             if out is not None:
-                storage = written.get(self.graph.outputs[k])
+                storage = self._layout.filled_by(self.graph.outputs[k])
                 if storage is None or storage.output != k:  # an input, a view, or a value returned twice
                     np.copyto(out, results[k])
                 results[k] = out

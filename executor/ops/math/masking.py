@@ -23,6 +23,12 @@ def _masked(x: Array, mask: Array, out: Array | None = None) -> Any:
     return np.where(mask | np.isfinite(x), x, 0)
 
 
+@elementwise_op("_AlreadyMasked", {"x": Role.OPERAND, "mask": Role.CONDITION})
+def _already_masked(x: Array, mask: Array, out: Array | None = None) -> Any:
+    """x, which is 0 wherever the mask, of the same shape, is false. It shows that to a later pass; a plan drops it."""
+    return x if out is x else np.positive(x, out=out)
+
+
 @elementwise_op("_Weighted", "x weight")
 def _weighted(x: Array, weight: Array, out: Array | None = None) -> Any:
     """x * weight, and 0 where the weight is 0, whatever x is."""

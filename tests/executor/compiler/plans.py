@@ -30,7 +30,7 @@ def with_gradients(function, count=1):
         plain, tape = terms[0].dispatcher, GradientTape()
         for x in terms[:count]:
             tape.watch(x.handle)
-        recording = Dispatcher(plain.backend, [tape])
+        recording = Dispatcher(plain.backend, [*plain.recorders, tape])
         value = function(*(Term(recording, x.handle) for x in terms)).handle
         seeds = [(value.key, ones(plain, value))]
         found = backward(plain, tape.entries, seeds, [x.handle.key for x in terms[:count]])

@@ -10,14 +10,23 @@ from tapewire.executor.compiler.native.host import TargetCpu
 from tapewire.executor.compiler.native.llvm.elementwise import FORMULAS, weight_of
 from tapewire.executor.compiler.native.llvm.ir import is_real
 from tapewire.executor.compiler.native.lowering.affine import Affine, Index, along, dense, fixed, matching, squeezed
-from tapewire.executor.compiler.native.lowering.tensors import CHEAP, Allocation, Kind, LazyTensor, Task, Write
+from tapewire.executor.compiler.native.lowering.tensors import (
+    CHEAP,
+    Allocation,
+    Kind,
+    LazyTensor,
+    PartialWrite,
+    Task,
+    Write,
+)
 from tapewire.executor.ops.shapes import broadcast
-from tapewire.executor.ops.spec import LARGE_BYTES, Spec
+from tapewire.executor.ops.spec import LARGE_BYTES, Spec, spec
 from tapewire.wire.dtypes import BOOL, INT64, Array, DType, Shape
 
 # A broadcast operand is computed again for every row, so it must be next to free.
 _CHEAP_REPEATED = 5
 CHECK = "fails if its input is true"
+BARRIER = "does nothing, but later tasks follow the writes of its inputs"
 
 
 class Builder:
@@ -190,6 +199,9 @@ class Builder:
         if risky:
             self._safe_level = level + 1
         return results
+
+    def write_part(self, what: PartialWrite, base: LazyTensor, *operands: LazyTensor) -> LazyTensor:
+        return self.task(what, [self.contiguous(base), *operands], [spec(base.dtype, base.shape)])[0]
 
     def refuse(self, wrong: LazyTensor) -> None:
         """The program fails if any element is true."""

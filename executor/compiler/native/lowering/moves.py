@@ -1,24 +1,18 @@
-"""Lowering rules of the ops that move elements: views, joins, padding and lookups."""
+"""Lowering rules of the ops that move elements: views, joins and padding."""
 
 import functools
 import itertools
-import math
 
 from tapewire.executor.compiler.native.llvm.ir import NEAR_STRIDE
-from tapewire.executor.compiler.native.lowering.affine import Affine, Index, along, dense
+from tapewire.executor.compiler.native.lowering.affine import Index, along, dense
 from tapewire.executor.compiler.native.lowering.builder import Builder
 from tapewire.executor.compiler.native.lowering.rules import rule
-from tapewire.executor.compiler.native.lowering.tensors import LazyTensor
+from tapewire.executor.compiler.native.lowering.tensors import LazyTensor, PartialWrite
+from tapewire.executor.compiler.passes.loops.in_place import writes_a_part
 from tapewire.executor.ops.arrays.views import strided_index, view_index
-from tapewire.executor.ops.math.reductions import accumulator
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.ops.shapes import replaced
-from tapewire.wire.dtypes import FLOAT64, INT64, Shape
-
-# Adding into part of a tensor visits all of it, where NumPy visits that part. So it must be small, or the
-# part a fair share of it.
-_SMALL_BASE = 4096
-_SHARE = 16
+from tapewire.wire.dtypes import Shape
 
 
 def _ranges(shape: Shape, index: tuple[slice, ...]) -> list[range]:
@@ -106,22 +100,18 @@ def _pad(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
     return placed if inside is None else b.map("SelectV2", inside, placed, 0)
 
 
-def _worth_a_pass(base: LazyTensor, addend: LazyTensor) -> bool:
-    return base.size <= max(_SMALL_BASE, _SHARE * addend.size)
-
-
 @rule("_SliceAdd")
-def _slice_add(b: Builder, bound: BoundOp, base: LazyTensor, addend: LazyTensor) -> LazyTensor | None:
+def _slice_add(b: Builder, bound: BoundOp, base: LazyTensor, addend: LazyTensor) -> LazyTensor:
     ranges = _ranges(base.shape, strided_index(bound.inputs[0], **bound.attrs))
-    if not _worth_a_pass(base, addend):
-        return None
     addend = b.broadcast(addend, tuple(map(len, ranges)))
+    target = dense(base.shape).of(_index(ranges), len(ranges))
+    if writes_a_part(bound):
+        return b.write_part(PartialWrite(target, "AddV2"), base, addend)
     strided = [axis for axis, part in enumerate(ranges) if abs(part.step) > 1 and len(part) > 1]
     if not strided:
         return _added_into(b, base, addend, ranges)
     if len(strided) == 1 and abs(ranges[strided[0]].step) <= NEAR_STRIDE:
         return _added_into_stride(b, base, addend, ranges, strided[0])
-    target = dense(base.shape).of(_index(ranges), len(ranges))
     return b.map("AddV2", base, b.combine("AddV2", addend, base.shape, target))
 
 
@@ -143,54 +133,3 @@ def _added_into_stride(b: Builder, base: LazyTensor, addend: LazyTensor, ranges:
     result = b.assemble(base.shape, list(zip(slices, targets, strict=True)))
     b.interleaved[result, axis, count] = slices
     return result
-
-
-def checked_indices(b: Builder, x: LazyTensor, size: int, lowest: float = 0) -> LazyTensor:
-    """x as int64; the program fails unless it is whole and from `lowest` up to `size`. Then it gives 0."""
-    x = b.cast(x, FLOAT64 if x.dtype.kind == "f" else INT64)
-    valid = b.map("LogicalAnd", b.map("GreaterEqual", x, lowest), b.map("Less", x, size))
-    if x.dtype == FLOAT64:
-        valid = b.map("LogicalAnd", valid, b.map("Equal", b.map("Floor", x), x))
-    b.refuse(b.map("LogicalNot", valid))
-    return b.cast(b.map("SelectV2", valid, x, 0), INT64)
-
-
-@rule("GatherV2")
-def _gather(b: Builder, bound: BoundOp, params: LazyTensor, indices: LazyTensor) -> LazyTensor:
-    axis = bound.attrs["axis"]
-    return b.lookup(params, axis, checked_indices(b, indices, params.shape[axis]))
-
-
-@rule("OneHot")
-def _one_hot(b: Builder, bound: BoundOp, indices: LazyTensor) -> LazyTensor:
-    depth = bound.attrs["depth"]
-    chosen = b.reshape(checked_indices(b, indices, depth, -1), (*indices.shape, 1))
-    return b.cast(b.map("Equal", chosen, b.position((depth,), 0)), bound.outputs[0].dtype)
-
-
-def _scattered(b: Builder, rows: LazyTensor, shape: Shape, axis: int, indices: LazyTensor) -> LazyTensor:
-    steps = dense(shape).steps
-    target = Affine(0, (*steps[:axis], *[0] * len(indices.shape), *steps[axis + 1 :]))
-    wide = b.cast(rows, accumulator(rows.dtype, indices.size))
-    indices = b.reshape(indices, (*indices.shape, *[1] * (len(shape) - axis - 1)))
-    return b.cast(b.combine("AddV2", wide, shape, target, indices, steps[axis]), rows.dtype)
-
-
-@rule("_ScatterAdd", "_AssignAddRows")
-def _scatter_add(
-    b: Builder, bound: BoundOp, base: LazyTensor, indices: LazyTensor, addend: LazyTensor
-) -> LazyTensor | None:
-    if not _worth_a_pass(base, addend):
-        return None
-    axis = bound.attrs.get("axis", 0)
-    rows = b.reshape(addend, replaced(base.shape, axis, *indices.shape))
-    added = b.map("AddV2", base, _scattered(b, rows, base.shape, axis, checked_indices(b, indices, base.shape[axis])))
-    return b.next_value(base, added) if bound.op.updates else added
-
-
-@rule("UnsortedSegmentSum")
-def _segment_sum(b: Builder, bound: BoundOp, data: LazyTensor, ids: LazyTensor) -> LazyTensor:
-    shape = bound.outputs[0].shape
-    ids = checked_indices(b, ids, shape[0], math.nextafter(-(2.0**63), 0) if ids.dtype.kind == "f" else -(2**63))
-    kept = b.reshape(b.map("GreaterEqual", ids, 0), (*ids.shape, *[1] * (len(shape) - 1)))
-    return _scattered(b, b.map("SelectV2", kept, data, 0), shape, 0, b.map("Maximum", ids, 0))

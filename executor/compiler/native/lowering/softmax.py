@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tapewire.executor.compiler.native.lowering.builder import Builder
-from tapewire.executor.compiler.native.lowering.moves import checked_indices
+from tapewire.executor.compiler.native.lowering.indexed import checked_indices
 from tapewire.executor.compiler.native.lowering.rules import rule, total
 from tapewire.executor.compiler.native.lowering.tensors import LazyTensor
 from tapewire.executor.ops.math.reductions import reduced_axes

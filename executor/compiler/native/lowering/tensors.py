@@ -96,6 +96,19 @@ class Write(NamedTuple):
     # Adds `step * scatter` to the target. It broadcasts against `value`.
     scatter: LazyTensor | None = None
     step: int = 0
+    # Whether the buffer has its other elements already, and the terms of a reduction go on top of them.
+    partial: bool = False
+
+
+class PartialWrite(NamedTuple):
+    """A task that takes a base, values and perhaps indices, and gives the base with the values written as by `Write`.
+
+    If nothing reads the base later, the result takes its place and the rest of it is not touched.
+    """
+
+    target: Affine
+    combine: str | None
+    step: int = 0
 
 
 @dataclass(eq=False)

@@ -167,7 +167,7 @@ class NestEmitter:
 
         def combine(offset: Value, value: Value) -> None:
             target = code.at(pointer, offset, dtype)
-            code.store(target, self._combined(sink, code.load(target, dtype), value))
+            code.store(target, self._combined(sink, code.load(target, dtype), value) if sink.combine else value)
 
         if self._in_row is None or extent < lanes:
             for i in range(min(extent, lanes)):

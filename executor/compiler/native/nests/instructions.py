@@ -2,18 +2,20 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from tapewire.executor.compiler.native.lowering.tensors import Allocation, LazyTensor
 from tapewire.executor.compiler.native.nests.nest import Nest
 from tapewire.executor.compiler.native.procedures.procedure import Procedure
+from tapewire.executor.ir.graph_ops import IF, loop_of
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.kernels import Routine
 
 # What a step costs when Python has to start it, beyond the step itself.
 _PYTHON_COST = 3000
+COPY_NS_PER_BYTE = 0.03
 
 
 class Pointer(NamedTuple):
@@ -52,6 +54,14 @@ class Assertion(_Instruction):
 
 
 @dataclass(eq=False)
+class Copy(_Instruction):
+    """Fills the buffer that it writes from `source`. It is meant to find that the two are one, and do nothing."""
+
+    source: Pointer
+    cost = 2.0
+
+
+@dataclass(eq=False)
 class ControlFlow(_Instruction):
     """A branch or a loop whose bodies are wholly native. Its inputs are contiguous."""
 
@@ -59,20 +69,20 @@ class ControlFlow(_Instruction):
     bodies: Sequence["NativeProgram"]
     inputs: Sequence[Pointer]
     outputs: Sequence[Allocation]
-    # The counter, then a place for each of the body's outputs, then the body's frame.
+    # Of a loop: the counter, then the next value of each staged carry, then the body's frame.
     scratch: Allocation
+    # The carries that the body cannot write over, so that they are copied after each iteration.
+    staged: Sequence[int] = ()
 
     @property
-    def iteration_cost(self) -> float:
-        moved = sum(buffer.nbytes for buffer in self.bodies[0].outputs)
-        return max(body.cost for body in self.bodies) + 3 + 0.03 * moved
+    def staged_bytes(self) -> int:
+        return sum(self.outputs[k].nbytes for k in self.staged)
 
     @property
     def cost(self) -> float:
-        if "max_iterations" in self.bound.attrs:
-            return math.inf
-        length: int = self.bound.attrs.get("length", 1)
-        return self.iteration_cost * length
+        length = 1 if self.bound.op is IF else loop_of(self.bound).length
+        iteration = max(body.cost for body in self.bodies) + 3 + COPY_NS_PER_BYTE * self.staged_bytes
+        return math.inf if length is None else iteration * length
 
 
 @dataclass(eq=False)
@@ -90,7 +100,7 @@ class Interpreted(_Instruction):
         return _PYTHON_COST + (self.routine or self.bound).cost
 
 
-Instruction: TypeAlias = Launch | Assertion | ControlFlow | Interpreted
+Instruction: TypeAlias = Launch | Assertion | Copy | ControlFlow | Interpreted
 
 
 @dataclass(eq=False)
@@ -103,6 +113,10 @@ class NativeProgram:
     # The memory for all other buffers but constants; each has its offset in it.
     frame_bytes: int
     overwrites: tuple[tuple[int, int], ...]
+    # Whether an input and an output may be one buffer, for a caller that does not need the input after a failure.
+    may_share: Callable[[int, int], bool]
+    # The pairs in which the output is that input with some changes, so that sharing saves a copy.
+    continued: frozenset[tuple[int, int]]
 
     @functools.cached_property
     def cost(self) -> float:

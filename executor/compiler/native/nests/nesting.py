@@ -142,7 +142,9 @@ def _arranged(terms: _Terms, sinks: Sequence[Sink], host: TargetCpu) -> Nest:
 def _chunk_length(nest: Nest, writes: Sequence[Write]) -> int:
     count = min(nest.cost // CHUNK_COST, max(USUAL_CHUNKS, min(nest.cost // _LONG_CHUNK_COST, _MAX_CHUNKS)))
     for sink, write in zip(nest.sinks, writes, strict=True):
-        if write.scatter or (write.combine and not nest.affines[sink.access.position].steps[0]):
+        if write.partial:
+            count = 1
+        elif write.scatter or (write.combine and not nest.affines[sink.access.position].steps[0]):
             count = min(count, math.prod(nest.shape) // (16 * write.buffer.size))  # each needs its own copy
     unit = nest.lanes if len(nest.shape) == 1 else 1
     return -(-nest.shape[0] // (max(int(count), 1) * unit)) * unit
@@ -168,7 +170,9 @@ def launches(group: Group, host: TargetCpu, op_names: Sequence[str] = ()) -> lis
     written, shares = [], []
     for k, (sink, write, target) in enumerate(zip(sinks, group.writes, targets, strict=True)):
         buffer, steps = write.buffer, nest.affines[sink.access.position].steps
-        if write.combine is None:
+        if write.partial:
+            sink = sink._replace(revisits=write.combine is not None)
+        elif write.combine is None:
             shares += [(read, buffer) for read in _same_layout(terms, write, target)]
         else:
             if nest.chunks > 1 and (write.scatter or not steps[0]):

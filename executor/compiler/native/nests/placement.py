@@ -2,10 +2,10 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tapewire.executor.compiler.native.lowering.tensors import Allocation
-from tapewire.executor.compiler.native.nests.instructions import Instruction, Interpreted, Launch, NativeProgram
+from tapewire.executor.compiler.native.nests.instructions import Copy, Instruction, Interpreted, Launch, NativeProgram
 from tapewire.executor.compiler.native.pacing import yield_gil
 from tapewire.executor.compiler.plans.layout import aligned
 from tapewire.executor.compiler.plans.overwrites import offered
@@ -54,6 +54,7 @@ def place(
         for buffer in (*instruction.reads, *instruction.writes):
             first.setdefault(buffer, i)
             last[buffer] = i
+    starts = _started_early(instructions, outputs, first, last)
     ending = defaultdict(list)
     for buffer, i in last.items():
         if not buffer.given and buffer.output is None:
@@ -77,14 +78,36 @@ def place(
     safe = 1 + max((i for i, instruction in enumerate(instructions) if _may_stop(instruction)), default=-1)
     shares = {pair for i, step in enumerate(instructions) for pair in step.shares if first[pair[1]] == i}
 
-    def allowed(i: int, k: int) -> bool:
-        given, output = inputs[i], outputs[k]
-        return max(safe, last.get(given, -1) + ((given, output) not in shares)) <= first[output]
+    continued = frozenset(
+        (read.input, written.output)
+        for read, written in shares
+        if read.input is not None and written.output is not None and starts[written.output] is written
+    )
 
-    return NativeProgram(instructions, inputs, outputs, frame.size, offered(graph, allowed))
+    def may_share(i: int, k: int) -> bool:
+        return last.get(inputs[i], -1) + ((i, k) not in continued) <= first[starts[k]]
+
+    overwrites = offered(graph, lambda i, k: safe <= first[starts[k]] and may_share(i, k))
+    return NativeProgram(instructions, inputs, outputs, frame.size, overwrites, may_share, continued)
+
+
+def _started_early(
+    instructions: Sequence[Instruction],
+    outputs: Sequence[Allocation],
+    first: Mapping[Allocation, int],
+    last: Mapping[Allocation, int],
+) -> list[Allocation]:
+    """Moves a buffer into an output that is only that buffer changed in place. Gives the first to be in each output."""
+    starts = list(outputs)
+    for i in reversed(range(len(instructions))):
+        for read, written in () if isinstance(instructions[i], Launch) else instructions[i].shares:
+            ends_here = last[read] == i == first[written] and not read.given and read.output is None
+            if ends_here and written.output is not None and starts[written.output] is written:
+                read.output, starts[written.output] = written.output, read
+    return starts
 
 
 def _may_stop(instruction: Instruction) -> bool:
     if isinstance(instruction, Interpreted):
         return instruction.bound.may_fail or instruction.routine is not None
-    return not isinstance(instruction, Launch)
+    return not isinstance(instruction, Launch | Copy)
