@@ -98,7 +98,7 @@ class TieredPlan:
         try:
             # Native code is a luxury: no other plan is evicted for it, and no op refused.
             with OVERHEAD.if_spare(_COMPILING_STEP_BYTES * self.plain.graph.size):
-                if self._hopeful and has_guards(self.plain.graph):
+                if self._hopeful and has_guards(self.plain.graph) and _has_room_to_run_twice(self.plain):
                     self._exact = TieredPlan(self.plain, hopeful=False)
                 exact = self._exact.current if self._exact else None
                 self._native = compilation.compiled(self.plain, only_if_faster, None, exact)
@@ -108,6 +108,12 @@ class TieredPlan:
             _log.debug("a plan of %d steps is not compiled: %s", len(self.plain.graph.steps), reason)
         except Exception:
             _log.exception("a plan of %d steps failed to compile", len(self.plain.graph.steps))
+
+
+def _has_room_to_run_twice(plain: Plan) -> bool:
+    """A call that needs its masks after all borrows memory for a second run, and must not be refused for that."""
+    once = plain.scratch + plain.temporaries + sum(spec.nbytes for spec in plain.graph.output_specs)
+    return not OVERHEAD.would_be_short(3 * once)
 
 
 def _can_take_over(native: "NativePlan", inputs: Sequence[Array], outs: Outs, budget: Budget) -> bool:

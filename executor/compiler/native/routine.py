@@ -135,10 +135,10 @@ class NativePlan:
             if shared:
                 teams.reset(frame)
                 count = min(max(part_count(shared.cost, budget.threads), budget.threads), shared.widest)
+                most = shared.chunks if count <= budget.threads else -(-shared.chunks // count)
                 if count == 1:
-                    function(frame, shared.chunks)
-                else:
-                    most = shared.chunks if count <= budget.threads else -(-shared.chunks // count)
+                    function(frame, most)
+                while teams.chunks_done(frame) < shared.chunks:
                     # A part may outlive this generator, so it holds the code and the memory itself.
                     yield [functools.partial(_share, function, frame, most, self, block, inputs, results)] * count
                 status = teams.status_of(frame)

@@ -2,7 +2,7 @@
 
 The run is a list of phases, each of one or more chunks, and all the chunks are numbered in order. A thread takes the
 next number once every earlier phase is finished. So it only ever waits for a chunk that another thread is computing,
-one thread is enough, and one that comes late holds nobody up.
+one thread is enough, and one that comes late holds nobody up. If the wait is long, it leaves the rest to that other.
 """
 
 import ctypes
@@ -18,6 +18,8 @@ from tapewire.wire.dtypes import BOOL, INT64
 _SHARE_COST = 80_000
 # The others would spin for too long beside a launch that costs more, and cannot be shared.
 _MOST_ALONE_COST = 150_000
+# Each is some hundreds of microseconds: x86 has an instruction that slows a spinning thread down.
+_SPINS, _SPINS_WITH_PAUSE = 500_000, 15_000
 
 
 class Phase(NamedTuple):
@@ -80,13 +82,17 @@ def define_team(module: Module, name: str, phases: Sequence[Phase]) -> None:
 
     for phase in phases:
         look, test, wait, take, work, end = (code.fresh() for _ in range(6))
+        spins = Cell(code.constant(_SPINS_WITH_PAUSE if module.host.is_x86 else _SPINS))
         code.enter(look)
         number = read(following)
         code.branch(number < start + phase.chunks, test, end)
         code.emit(f"{test}:")
         code.branch(read(done) < start, wait, take)
         code.emit(f"{wait}:")
-        code.call("i32", "sched_yield")
+        if module.host.is_x86:
+            code.call("void", "llvm.x86.sse2.pause")
+        spins.set(spins.get() - 1)
+        code.leave_if(spins.get().eq(0), "i64 0")
         code.emit(f"br label %{look}\n{take}:")
         exchanged = code.assign(f"cmpxchg ptr {following}, {number}, {number + 1} monotonic monotonic")
         code.branch(code.value(f"extractvalue {{i64, i1}} {exchanged}, 1", BOOL), work, look)
@@ -102,6 +108,10 @@ def define_team(module: Module, name: str, phases: Sequence[Phase]) -> None:
 
 def reset(frame: int) -> None:
     ctypes.memset(frame + NEXT_CHUNK, 0, TEAM_STATUS + 8 - NEXT_CHUNK)
+
+
+def chunks_done(frame: int) -> int:
+    return ctypes.c_int64.from_address(frame + CHUNKS_DONE).value
 
 
 def status_of(frame: int) -> int:
