@@ -18,7 +18,7 @@ from tapewire.gradients.sparsity.blocks import Block, BlockedMatrix
 from tapewire.gradients.sparsity.colouring import PassCounts
 from tapewire.gradients.sparsity.elements import Budget
 from tapewire.gradients.sparsity.passes import hessian_allows_forward
-from tapewire.gradients.sparsity.patterns import hessian_pattern, index_inputs, jacobian_pattern
+from tapewire.gradients.sparsity.patterns import Dependencies, index_inputs
 from tapewire.gradients.transforms.jacobians import Differentiator
 from tapewire.wire.dtypes import Array
 from tapewire.wire.json.encoding import byte_chunks
@@ -61,7 +61,7 @@ class Layout:
                 row[name] = SparseBlock(list(block.shape), block.rows, block.columns, row[name])
 
 
-class Question(NamedTuple):
+class Differentiation(NamedTuple):
     """The facts of a `Differentiated` function. Positions are among the inputs of its graph."""
 
     sources: list[int]
@@ -70,13 +70,12 @@ class Question(NamedTuple):
 
     def layout(self, graph: Graph, data: Mapping[int, Array], room: int) -> Layout:
         """The slow part, which may run on any thread. It may take `room` bytes."""
-        specs = [graph.input_specs[i] for i in self.sources]
-        heights = [graph.output_specs[0].size], [x.size for x in specs]
-        budget = Budget(room)
-        parts = zip((jacobian_pattern, hessian_pattern), heights, self.allows_forward, strict=False)
-        return Layout(
-            [BlockedMatrix.of(find(graph, self.sources, data, budget), h, specs, ok) for find, h, ok in parts]
-        )
+        specs, second_order = [graph.input_specs[i] for i in self.sources], len(self.allows_forward) > 1
+        found = Dependencies(graph, self.sources, data, Budget(room), second_order)
+        matrices = [BlockedMatrix.of(found.jacobian(), [graph.output_specs[0].size], specs, self.allows_forward[0])]
+        if second_order:
+            matrices.append(BlockedMatrix.of(found.hessian(), [x.size for x in specs], specs, self.allows_forward[1]))
+        return Layout(matrices)
 
 
 class Differentiated(Traceable):
@@ -101,14 +100,14 @@ class Differentiated(Traceable):
         allows_forward = [aside.allows_forward([call.target], call.sources)]
         if self._wanted.hessian:
             allows_forward.append(hessian_allows_forward(aside, call.target, call.sources))
-        return [call.target], Question([positions[x] for x in call.sources], allows_forward)
+        return [call.target], Differentiation([positions[x] for x in call.sources], allows_forward)
 
-    def index_data(self, graph: Graph, question: Question) -> list[int]:
+    def index_data(self, graph: Graph, facts: Differentiation) -> list[int]:
         """The positions of the inputs whose values decide the patterns. Random draws never do."""
         first_capture = len(graph.inputs) - len(self.captures)
         return [
             i
-            for i in index_inputs(graph, question.sources)
+            for i in index_inputs(graph, facts.sources)
             if not graph.input_specs[i].shards and (i < first_capture or self.captures[i - first_capture] is not STREAM)
         ]
 

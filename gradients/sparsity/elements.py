@@ -15,7 +15,7 @@ from tapewire.wire.limits import FIXED
 Nodes: TypeAlias = Array
 
 # What a link or an entry takes, with the copies that are made while it is worked on.
-_ENTRY_BYTES = 128
+_ENTRY_BYTES = 80
 _NO_NODES = np.zeros(0, np.int32)
 
 
@@ -23,7 +23,6 @@ class Budget:
     """Bounds the work on one pattern by the memory that there is `room` for, and counts that while it lives."""
 
     def __init__(self, room: int) -> None:
-        self._room = room
         self.most = min(room // _ENTRY_BYTES, FIXED.max_sparse_entries)
         self._footprint = Footprint()
 
@@ -38,8 +37,8 @@ class Budget:
 
     def take(self, entries: int) -> None:
         """For this many at once."""
-        self.check(entries)
         if (more := entries * _ENTRY_BYTES - self._footprint.nbytes) > 0:
+            self.check(entries)
             self._footprint.grow(more, "the sparsity pattern")
 
 

@@ -22,7 +22,7 @@ def positions_in(slots: Collection[int], chosen: Collection[int]) -> Positions:
 
 
 @cached_in_notes
-def needed_slots(graph: Graph, outputs: Positions, sources: Positions | None = None) -> frozenset[int]:
+def needed_slots(graph: Graph, outputs: Positions, sources: Positions | None) -> frozenset[int]:
     """For the rules, and for the values of these outputs. Without `sources`, any input may be one."""
     moving = {slot for i, slot in enumerate(graph.inputs) if sources is None or i in sources}
     for _, reads, writes in paced(graph.steps):
@@ -33,6 +33,13 @@ def needed_slots(graph: Graph, outputs: Positions, sources: Positions | None = N
         if (wanted := positions_in(writes, needed)) or not moving.isdisjoint(writes):
             needed.update(reads[i] for i in _needed_operands(bound, wanted, positions_in(reads, moving)))
     return frozenset(needed)
+
+
+@cached_in_notes
+def needed_results(graph: Graph, outputs: Positions) -> list[Positions]:
+    """The same, as the needed outputs of each step."""
+    needed = needed_slots(graph, outputs, None)
+    return [positions_in(step.outputs, needed) for step in paced(graph.steps)]
 
 
 def needed_inputs(graph: Graph, outputs: Positions, sources: Positions | None = None) -> Positions:

@@ -7,16 +7,19 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tapewire.executor.ir.graph import Graph, is_parallel
+from tapewire.executor.ops.notes import cached_in_notes
 from tapewire.executor.ops.record import BoundOp, OpDef
 from tapewire.executor.ops.spec import Spec
 from tapewire.executor.runtime.kernels import run_kernel
 from tapewire.gradients.sparsity.elements import ElementGraph, Nodes, no_nodes
 from tapewire.gradients.sparsity.families import Operands, Rule, all_on_all, index_positions, piecewise_linear
-from tapewire.gradients.sparsity.index_data import FROM_SPEC, Positions, needed_slots, positions_in
+from tapewire.gradients.sparsity.index_data import FROM_SPEC, Positions, needed_results
 from tapewire.gradients.sparsity.table import rule_of
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import InvalidArgumentError
 from tapewire.wire.pauses import pause
+
+_is_parallel = cached_in_notes(is_parallel)
 
 
 class Known(NamedTuple):
@@ -44,12 +47,11 @@ class Walk:
 
     def through(self, graph: Graph, inputs: Sequence[Known], wanted: Positions = frozenset()) -> list[Known]:
         """The outputs, with values for those `wanted` if they can be had."""
-        needed = needed_slots(graph, wanted)
         known = {slot: Known(None, array) for slot, array in graph.constants.items()}
         known.update(zip(graph.inputs, inputs, strict=True))
-        for bound, reads, writes in graph.steps:
+        for (bound, reads, writes), needed in zip(graph.steps, needed_results(graph, wanted), strict=True):
             pause()
-            found = self._step(bound, [known[slot] for slot in reads], positions_in(writes, needed))
+            found = self._step(bound, [known[slot] for slot in reads], needed)
             known.update(zip(writes, found, strict=True))
         return [known[slot] for slot in graph.outputs]
 
@@ -58,7 +60,8 @@ class Walk:
         moving = [i for i, x in enumerate(inputs) if x.nodes is not None and reaching >> i & 1]
         if not moving and not wanted:
             return [Known()] * len(bound.outputs)
-        self.elements.budget.check(sum(spec.size for spec in bound.outputs) // 8)
+        if not bound.quick:
+            self.elements.budget.check(sum(spec.size for spec in bound.outputs) // 8)
         rule = self._rule(bound, moving)
         if rule is None:
             return self.nested[bound.op](self, bound, inputs, wanted)
@@ -69,7 +72,7 @@ class Walk:
     def _rule(self, bound: BoundOp, moving: Sequence[int]) -> Rule | None:
         """None for an op that has a nested rule."""
         op = bound.op
-        if op.mapped or (op.runs_graphs and is_parallel(bound)):
+        if op.mapped or (op.runs_graphs and _is_parallel(bound)):
             return all_on_all
         if op in self.nested:
             steered = any(not bound.inputs[i].is_float for i in moving)
@@ -103,7 +106,7 @@ def shaped(nodes: Nodes, spec: Spec) -> Nodes:
 def _evaluated(bound: BoundOp, inputs: Sequence[Known]) -> list[Known]:
     values: list[Any] = [x.value for x in inputs]
     is_known = bound.op.name in FROM_SPEC or all(value is not None for value in values)
-    if is_known and not (bound.op.runs_graphs or bound.op.updates or is_parallel(bound)):
+    if is_known and not (bound.op.runs_graphs or bound.op.updates or _is_parallel(bound)):
         try:
             return [Known(None, value) for value in run_kernel(bound, values, [None] * len(bound.outputs))]
         except InvalidArgumentError:

@@ -84,6 +84,11 @@ def test_holes_matter_only_in_the_columns_in_use(grad):
     assert found["value"] == 32 and "dropped 1 row(s) with holes, on line(s) 3." in notes
 
 
+def test_a_sparse_jacobian(grad):
+    block = grad("--sparse", "-v[1:]", "--at", "v=[3,2]")[1]["gradients"]["v"]
+    assert block == {"shape": [1, 2], "rows": [0], "cols": [1], "values": [-1]}
+
+
 def test_groups_as_codes(grad):
     words, data = ["sum(m[site] * y)", "--at", "m=[1,10]"], "site,y\nnorth,1\nsouth,2\nnorth,4\n"
     assert "--text codes" in grad(*words, data=data)[2]

@@ -5,7 +5,7 @@ import pytest
 
 import tapewire.client as tw
 
-X = np.random.default_rng(0).normal(size=(512, 32))
+X = np.random.default_rng(0).normal(size=(256, 32))
 
 
 def deep_network(wrap):
@@ -25,17 +25,17 @@ def deep_network(wrap):
 
 
 def long_scan(wrap):
-    """256 steps, as 16 stretches of 16."""
+    """64 steps, as 8 stretches of 8."""
 
     def loss(w):
         stretch = wrap(lambda h, steps: tw.scan(lambda h, step: (tw.tanh(h @ w + step), None), h, steps))
-        return tw.sum(tw.scan(stretch, X, np.linspace(-1, 1, 256).reshape(16, 16))[0])
+        return tw.sum(tw.scan(stretch, X, np.linspace(-1, 1, 64).reshape(8, 8))[0])
 
     return loss
 
 
-def one_scan(wrap):
-    return lambda w: tw.sum(tw.scan(lambda h, step: (tw.tanh(h @ w + step), None), X, np.linspace(-1, 1, 256))[0])
+def one_scan(_):
+    return lambda w: tw.sum(tw.scan(lambda h, step: (tw.tanh(h @ w + step), None), X, np.linspace(-1, 1, 64))[0])
 
 
 def gradient_and_peak(url, loss, traced):

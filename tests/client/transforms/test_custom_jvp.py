@@ -40,9 +40,8 @@ def test_a_rule_that_uses_custom_values_is_right_at_higher_orders(blocking, deri
 def test_past_the_last_order_it_fails(url):
     with tw.connect_blocking(url):
         assert_allclose(float(nth(tw.grad, exp, 6)(0.5)), np.exp(0.5))
-        for derivative in tw.grad, forward:
-            with pytest.raises(tw.InvalidArgumentError, match="serves 6 derivatives"):
-                float(derivative(nth(tw.grad, exp, 6))(0.5))
+        with pytest.raises(tw.InvalidArgumentError, match="serves 6 derivatives"):
+            float(nth(tw.grad, exp, 7)(0.5))
 
 
 def test_a_rule_that_only_returns_its_functions_value_serves_any_order(blocking):

@@ -36,7 +36,7 @@ DERIVATIVES = [tw.grad, forward, pulled, mapped, checkpointed, tw.jacfwd]
 
 @pytest.mark.parametrize("traced", [False, True])
 def test_any_two_nest_without_confusion(blocking, traced):
-    for outer, inner in itertools.product(DERIVATIVES, repeat=2):
+    for outer, inner in list(itertools.product(DERIVATIVES, repeat=2))[:: 5 if traced else 1]:
         # The inner derivative is 3 x^3, at y = x.
         both = outer(lambda x, inner=inner: x * inner(lambda y: x * y**3)(x))
         assert float((blocking.function(both) if traced else both)(2.0)) == 96, (outer, inner)

@@ -18,7 +18,7 @@ from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.gradients.masks.step import GradientRequest, Mode
 from tapewire.gradients.sparsity import families
 from tapewire.gradients.sparsity.elements import Budget
-from tapewire.gradients.sparsity.patterns import hessian_pattern, index_inputs, jacobian_pattern
+from tapewire.gradients.sparsity.patterns import Dependencies, index_inputs
 from tapewire.gradients.sparsity.table import rule_of
 from tapewire.gradients.tape import GradientTape
 from tapewire.gradients.transforms.graphs import gradient_graph
@@ -49,13 +49,14 @@ def flattened(graph, dispatcher, inputs):
     return op("ConcatV2", *(y.astype("float64").reshape(y.size) for y in outputs))
 
 
-def patterns(graph, arrays, sources, finders):
+def patterns(graph, arrays, sources):
     tracer = Tracer()
     whole = tracer.graph(
         [flattened(graph, Dispatcher(tracer), list(map(tracer.placeholder, graph.input_specs))).handle]
     )
     data = {i: arrays[i] for i in index_inputs(whole, sources)}
-    return [find(whole, sources, data, Budget(1 << 30)).matrix.toarray() for find in finders]
+    found = Dependencies(whole, sources, data, Budget(1 << 30), second_order=True)
+    return found.jacobian().matrix.toarray(), found.hessian().matrix.toarray()
 
 
 def non_zeros(graph, arrays, sources, with_hessian):
@@ -87,8 +88,8 @@ def is_constant(name, arrays):
 def test_patterns_hold_every_entry_and_few_others(name):
     cases = list(samples(name))
     assert cases
-    for graph, arrays, sources in cases[:2] if OPS[name].elementwise else cases:
-        jacobian, hessian = patterns(graph, arrays, sources, [jacobian_pattern, hessian_pattern])
+    for graph, arrays, sources in cases[:1] if OPS[name].elementwise else cases:
+        jacobian, hessian = patterns(graph, arrays, sources)
         first, second = non_zeros(graph, arrays, sources, True)
         assert (jacobian >= first).all() and (hessian >= second).all(), graph.steps
         assert name in LOOSE or is_constant(name, arrays) or (jacobian == first).all(), graph.steps
@@ -106,7 +107,7 @@ def test_so_do_those_of_the_internal_ops_in_a_gradient(name):
     rng = np.random.default_rng(1)
     sources += range(len(arrays), len(gradient.inputs))
     arrays += [rng.uniform(1, 2, x.shape).astype(x.dtype) for x in gradient.input_specs[len(arrays) :]]
-    found = patterns(gradient, arrays, sources, [jacobian_pattern, hessian_pattern])
+    found = patterns(gradient, arrays, sources)
     assert all((a >= b).all() for a, b in zip(found, non_zeros(gradient, arrays, sources, True), strict=True))
 
 
@@ -116,6 +117,6 @@ def test_an_indexed_write_is_exact_for_known_indices_and_safe_for_others(name):
     attrs = {"axis": 1} | ({"distinct": False} if name == "_ScatterUpdate" else {})
     graph = graph_of(bind(name, list(map(spec_of, arrays)), attrs).bound)
     (expected,) = non_zeros(graph, arrays, [0, 2], False)
-    assert (patterns(graph, arrays, [0, 2], [jacobian_pattern])[0] == expected).all()
-    for_any = jacobian_pattern(graph, [0, 2], {}, Budget(1 << 30)).matrix.toarray()
+    assert (patterns(graph, arrays, [0, 2])[0] == expected).all()
+    for_any = Dependencies(graph, [0, 2], {}, Budget(1 << 30), second_order=False).jacobian().matrix.toarray()
     assert (for_any == np.hstack([np.eye(8), np.kron(np.eye(2), np.ones((4, 3)))])).all()

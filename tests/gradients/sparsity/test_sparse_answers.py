@@ -1,12 +1,17 @@
 """`"sparse": true` on the `/grad` routes."""
 
+import asyncio
 import base64
+import threading
 
+import msgspec
 import numpy as np
 import pytest
 from support import Caller, answer, do, op, problem
 
 import tapewire.client as tw
+from tapewire.gradients.functions.sparse import Differentiation
+from tapewire.wire.pauses import pause
 
 rng = np.random.default_rng(0)
 
@@ -194,3 +199,32 @@ def test_control_flow_and_custom_rules(blocking, http, function, counts):
     found = compared(http, path, {"x": x}) + compared(http, path, {"x": x}, hessian=True, output_gradient=weights)[1:]
     http.delete(path)
     assert counts in (None, found)
+
+
+async def test_a_pattern_is_found_once_for_its_index_data_and_given_up_with_its_request(monkeypatch):
+    layout, found, ended = Differentiation.layout, [], threading.Event()
+
+    def counted(facts, graph, data, room):
+        found.append([g.tolist() for g in data.values()])
+        try:
+            while found[-1] == [[2]]:
+                pause()
+            return layout(facts, graph, data, room)
+        finally:
+            ended.set()
+
+    async def asked(x, g, **options):
+        body = msgspec.json.encode(
+            {"expr": "x[g] * k", "inputs": {"x": x, "g": g, "k": x[0]}, "wrt": "x", "sparse": True}
+        )
+        await ctx._session.http.request("POST", "/v1/grad", content=body, **options)
+
+    monkeypatch.setattr(Differentiation, "layout", counted)
+    async with tw.connect() as ctx:
+        for x, g in ([1, 2, 3], [0]), ([4, 5, 6], [0]), ([4, 5, 6], [1]), ([7, 8, 9], [0]):
+            await asked(x, g)
+        assert found == [[[0]], [[1]]]
+        ended.clear()
+        with pytest.raises(tw.DeadlineExceededError):
+            await asked([1, 2, 3], [2], params={"timeout_s": 0.1})
+        assert await asyncio.to_thread(ended.wait, 10)
