@@ -9,29 +9,28 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tapewire.executor.compiler.passes.interleave import INTERLEAVED
-from tapewire.executor.ir.graph import Graph, Tracer, subgraphs
-from tapewire.executor.ir.graph_ops import COUNT, COUNTED, SCAN, WHILE
+from tapewire.executor.compiler.passes.hints import INTERLEAVED
+from tapewire.executor.ir.graph import Tracer
+from tapewire.executor.ir.graph_ops import bind_call
 from tapewire.executor.ops.connectivity import OpLog
-from tapewire.executor.ops.notes import cached_in_notes
 from tapewire.executor.ops.parallel import require_readable
-from tapewire.executor.ops.spec import Spec
 from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.executor.runtime.handles import Handle
 from tapewire.gradients.backward import backward, given, ones
 from tapewire.gradients.forward.walk import tangents
 from tapewire.gradients.masks.step import Mode
 from tapewire.gradients.tape import GradientTape
-from tapewire.gradients.transforms.batching.batcher import Batchable
+from tapewire.gradients.transforms.batching.batcher import Batchable, moved
 from tapewire.gradients.transforms.batching.chunks import mapped
 from tapewire.gradients.transforms.custom import NotLinearError
 from tapewire.gradients.transforms.graphs import PartialGraph, spread
+from tapewire.gradients.transforms.units import by_position, unrolled
 from tapewire.wire.pauses import paced
 
 Handles = Sequence[Handle]
 MaybeHandles = list[Handle | None]
-# A seed of its own costs a trace and perhaps a loop, but its pass leaves out all the ops that it does not reach.
-_FEW_SEEDS, _SMALL_SEED = 8, 256
+# A larger seed has a pass of its own, which leaves out the ops that it does not reach.
+_SMALL_SEED = 256
 _TARGET_OR_SOURCE = "the target or a source of a Jacobian or a Hessian"
 
 
@@ -81,12 +80,12 @@ class Differentiator(NamedTuple):
         moving = list(itertools.compress(sources, reverse.graph.present))
         if direction == "forward" or (direction == "auto" and sum(x.spec.size for x in moving) < target.spec.size):
             try:
-                columns = iter(self._columns(target, sources, moving, _has_loop(reverse.graph.graph)))
+                columns = iter(self._columns(target, sources, moving))
                 return [next(columns) if here else None for here in reverse.graph.present]
             except NotLinearError:
                 if direction == "forward":
                     raise
-        (rows,) = self._on_every_unit(reverse)
+        (rows,) = self._on_every_unit(reverse, axis=0)
         return [block and self._shaped(block, target, source) for block, source in zip(rows, sources, strict=True)]
 
     def hessian(self, target: Handle, sources: Handles) -> MaybeHandles:
@@ -94,8 +93,7 @@ class Differentiator(NamedTuple):
         require_readable(_TARGET_OR_SOURCE, *(x.spec for x in (target, *sources)))
         blocks: MaybeHandles = []
         with self.recorded_gradient(target, sources) as (gradients, second):
-            loops = any(map(_has_loop, (graph for entry in self.tape.entries for graph in subgraphs(entry.bound))))
-            rows = second._by_groups(list(filter(None, gradients)), loops, lambda some: second._reverse(some, sources))
+            rows = second._by_groups(list(filter(None, gradients)), lambda some: second._reverse(some, sources), axis=0)
             for a, gradient in zip(sources, gradients, strict=True):
                 row = rows.pop(0) if gradient else [None] * len(sources)
                 for b, other, block in paced(zip(sources, gradients, row, strict=True)):
@@ -104,9 +102,9 @@ class Differentiator(NamedTuple):
                     blocks.append(gradient and other and (found or self.dispatcher.full(zeros, 0)))
         return blocks
 
-    def hvp(self, target: Handle, sources: Handles, moved: Handles, directions: Handles) -> MaybeHandles:
-        """How the sources' gradients change as the tensors in `moved` go along their directions."""
-        with self.recorded_gradient(target, [*sources, *moved]) as (gradients, second):
+    def hvp(self, target: Handle, sources: Handles, moving: Handles, directions: Handles) -> MaybeHandles:
+        """How the sources' gradients change as the tensors in `moving` go along their directions."""
+        with self.recorded_gradient(target, [*sources, *moving]) as (gradients, second):
             pairs = zip(gradients[len(sources) :], directions, strict=True)
             seeds = [(g.key, given(self.dispatcher, tangent, self.mode)) for g, tangent in pairs if g]
             found = backward(self.dispatcher, second.tape.entries, seeds, [s.key for s in sources], self.mode)
@@ -145,64 +143,48 @@ class Differentiator(NamedTuple):
         results = [found[key].value.handle if key in found else None for key in keys]
         return _LinearMap(PartialGraph.of(tracer, results), tracer.captured)
 
-    def _columns(self, target: Handle, sources: Handles, moving: Handles, loops: bool) -> MaybeHandles:
+    def _columns(self, target: Handle, sources: Handles, moving: Handles) -> MaybeHandles:
         def block(columns: Handle | None, source: Handle) -> Handle:
             if columns is None:
                 return self.dispatcher.full(source.spec.with_shape(target.spec.shape + source.spec.shape), 0)
-            flat = Term(self.dispatcher, columns).reshape(source.spec.size, target.spec.size)
-            return self._shaped(flat.T.astype(source.spec.dtype).handle, target, source)
+            return self._shaped(self.dispatcher.op("Cast", columns, dtype=source.spec.dtype_name), target, source)
 
-        found = self._by_groups(moving, loops, lambda some: self._forward([target], sources, some))
+        found = self._by_groups(moving, lambda some: self._forward([target], sources, some), axis=-1)
         return [block(columns, source) for (columns,), source in zip(found, moving, strict=True)]
 
     def _shaped(self, block: Handle, target: Handle, source: Handle) -> Handle:
         return self.dispatcher.op("Reshape", block, shape=target.spec.shape + source.spec.shape)
 
-    def _by_groups(self, seeded: Handles, loops: bool, linear: Callable[[Handles], _LinearMap]) -> list[MaybeHandles]:
-        """For each seeded tensor, the results for its unit vectors. Small ones may share a pass."""
+    def _by_groups(self, seeded: Handles, linear: Callable[[Handles], _LinearMap], axis: int) -> list[MaybeHandles]:
+        """For each seeded tensor, the results for its unit vectors. The small ones share a pass."""
         small = [i for i, x in enumerate(seeded) if x.spec.size <= _SMALL_SEED]
-        together = small if loops or len(small) > _FEW_SEEDS else []
-        groups = [together, *([i] for i in sorted(set(range(len(seeded))).difference(together)))]
+        groups = [small, *([i] for i, x in enumerate(seeded) if x.spec.size > _SMALL_SEED)]
         maps = [(group, linear([seeded[i] for i in group])) for group in groups if group]
-        found = {i: results for group, one in maps for i, results in zip(group, self._on_every_unit(one), strict=True)}
+        found = {i: x for group, one in maps for i, x in zip(group, self._on_every_unit(one, axis), strict=True)}
         return [found[i] for i in range(len(seeded))]
 
     def _on_each(self, linear: _LinearMap, seeds: Handles) -> MaybeHandles:
         inputs = [*(Batchable(x, True) for x in seeds), *(Batchable(x, False) for x in linear.fixed)]
         return spread(mapped(self.dispatcher, linear.graph.graph, inputs, self.chunk_bytes), linear.graph.present)
 
-    def _on_every_unit(self, linear: _LinearMap) -> list[MaybeHandles]:
-        """For each seed, the results for its unit vectors in turn, stacked along a new first axis."""
+    def _on_every_unit(self, linear: _LinearMap, axis: int) -> list[MaybeHandles]:
+        """For each seed, the results for its unit vectors in turn, stacked along a new first axis, or last."""
         dispatcher, (graph, present) = self.dispatcher, linear.graph
         seeds = graph.input_specs[: len(graph.inputs) - len(linear.fixed)]
-        starts = list(itertools.accumulate((seed.size for seed in seeds), initial=0))
-        if len(seeds) == 1 == starts[-1]:
+        cuts = list(itertools.pairwise(itertools.accumulate((seed.size for seed in seeds), initial=0)))
+        count, width = cuts[-1][1], len(graph.outputs)
+        if len(seeds) == 1 == count:
             results = linear.graph.call(dispatcher, [dispatcher.full(seeds[0], 1), *linear.fixed])
-            return [[result and dispatcher.op("ExpandDims", result, axis=0) for result in results]]
-        by_position = linear._replace(graph=PartialGraph(_from_position(graph, seeds, starts), present))
-        results = self._on_each(by_position, [dispatcher.op("Range", limit=starts[-1], dtype="int64")])
-        return [
-            [result and Term(dispatcher, result)[start:end].handle for result in results] if len(seeds) > 1 else results
-            for start, end in itertools.pairwise(starts)
-        ]
+            return [[result and dispatcher.op("ExpandDims", result, axis=axis) for result in results]]
+        if self.mode is Mode.UNMASKED and all(x.size for x in seeds) and (each := unrolled(graph, seeds)):
+            found = dispatcher.apply(bind_call(each), list(linear.fixed))
+            packs = ([found[k::width][start:end] for k in range(width)] for start, end in cuts)
+            return [spread([dispatcher.op("Pack", *parts, axis=axis) for parts in pack], present) for pack in packs]
+        positions = dispatcher.op("Range", limit=count, dtype="int64")
+        results = self._on_each(_LinearMap(PartialGraph(by_position(graph, seeds), present), linear.fixed), [positions])
 
+        def part(result: Handle, start: int, end: int) -> Handle:
+            rows = Term(dispatcher, result)
+            return moved(rows[start:end] if len(seeds) > 1 else rows, 0, axis % rows.ndim).handle
 
-def _from_position(graph: Graph, seeds: Sequence[Spec], starts: Sequence[int]) -> Graph:
-    """Takes, in place of the seeds, the position of a single 1 among all their elements. So no identity is stored."""
-    tracer = Tracer()
-    dispatcher = Dispatcher(tracer)
-    position = Term(dispatcher, tracer.placeholder(COUNT))
-    inputs = [tracer.placeholder(spec) for spec in graph.input_specs[len(seeds) :]]
-    units = [
-        (position._op("Range", (), {"start": start, "limit": start + seed.size, "dtype": "int64"}) == position)
-        .astype(seed.dtype)
-        .reshape(seed.shape)
-        for seed, start in zip(seeds, starts, strict=False)
-    ]
-    return tracer.graph(graph.replay(dispatcher, [*(unit.handle for unit in units), *inputs]))
-
-
-@cached_in_notes
-def _has_loop(graph: Graph) -> bool:
-    bounds = (step.bound for step in paced(graph.steps) if step.bound.op.runs_graphs)
-    return any(bound.op in (SCAN, WHILE, COUNTED) or any(map(_has_loop, subgraphs(bound))) for bound in bounds)
+        return [[result and part(result, *cut) for result in results] for cut in cuts]

@@ -6,10 +6,13 @@ out, and the graph fails instead wherever one might have mattered. Its caller th
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tapewire.executor.compiler.passes.simplify import simplified
 from tapewire.executor.ir.graph import Graph, Step, subgraphs
 from tapewire.executor.ops.binding import bind_op
 from tapewire.executor.ops.record import BoundOp
+from tapewire.executor.ops.spec import Spec
 from tapewire.wire.dtypes import FLOAT32, FLOAT64
 
 _CHECKED_DTYPES = (FLOAT32, FLOAT64)
@@ -35,11 +38,13 @@ def _is_guard(bound: BoundOp) -> bool:
 
 def has_guards(graph: Graph) -> bool:
     """Whether `optimistic` would change it, or one of the graphs that it runs."""
-    return any(_is_guard(step.bound) or any(map(has_guards, subgraphs(step.bound))) for step in graph.steps)
+    bounds = (step.bound for step in graph.steps)
+    return any(_is_guard(x) or x.op.name == "_AllFinite" or any(map(has_guards, subgraphs(x))) for x in bounds)
 
 
 def optimistic(graph: Graph) -> Graph:
     """Takes a simplified graph. The result either fails, or gives what that does. The graphs under it are unchanged."""
+    graph = _taken_as_finite(graph)
     if not any(_is_guard(step.bound) for step in graph.steps):
         return graph
     specs, steps = list(graph.specs), []
@@ -48,9 +53,7 @@ def optimistic(graph: Graph) -> Graph:
     doubtful: set[int] = set()
 
     def check() -> None:
-        for slot in witnesses:
-            steps.append(Step(bind_op("CheckNumerics", [specs[slot]]), (slot,), (len(specs),)))
-            specs.append(specs[slot])
+        steps.extend([_checked(slot, specs) for slot in witnesses])
         witnesses.clear()
         doubtful.clear()
 
@@ -71,6 +74,26 @@ def optimistic(graph: Graph) -> Graph:
         steps.append(Step(bound, reads, writes))
     check()
     return simplified(Graph(specs, graph.inputs, graph.constants, steps, graph.outputs))
+
+
+def _taken_as_finite(graph: Graph) -> Graph:
+    """Checks, in the place of each question whether tensors are finite. The branch for when they are not then goes."""
+    specs, constants, steps = list(graph.specs), dict(graph.constants), []
+    for step in graph.steps:
+        if step.bound.op.name != "_AllFinite":
+            steps.append(step)
+            continue
+        constants[step.outputs[0]] = np.array(True)
+        for slot in step.inputs:
+            steps.append(_checked(slot, specs))
+    if len(constants) == len(graph.constants):
+        return graph
+    return simplified(Graph(specs, graph.inputs, constants, steps, graph.outputs))
+
+
+def _checked(slot: int, specs: list[Spec]) -> Step:
+    specs.append(specs[slot])
+    return Step(bind_op("CheckNumerics", [specs[slot]]), (slot,), (len(specs) - 1,))
 
 
 def _needed_without_masks(graph: Graph) -> Sequence[Step]:

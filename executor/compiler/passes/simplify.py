@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tapewire.executor.compiler.passes.interleave import INTERLEAVED, interleaved
+from tapewire.executor.compiler.passes.hints import INTERLEAVED, Unmasked, interleaved, unmasked_first
 from tapewire.executor.compiler.passes.loops import merging
 from tapewire.executor.compiler.passes.loops.counted import expanded
 from tapewire.executor.compiler.passes.loops.in_place import readers_first
@@ -97,6 +97,8 @@ class _Simplifier:
         return len(self.specs) - 1
 
     def inline(self, graph: Graph, inputs: Sequence[int]) -> list[int]:
+        if Unmasked in graph.notes:
+            graph = unmasked_first(graph)
         slots, first = dict(zip(graph.inputs, inputs, strict=True)), len(self.specs)
         slots |= {slot: self._constant(graph.specs[slot], array) for slot, array in graph.constants.items()}
         for bound, reads, writes in graph.steps:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tapewire.executor.ops.math.elementwise import elementwise_op
-from tapewire.executor.ops.record import Role
+from tapewire.executor.ops.record import Role, define, with_attrs
+from tapewire.executor.ops.spec import spec
 from tapewire.wire.dtypes import BOOL, Array
 
 
@@ -54,3 +55,13 @@ def _nan_if_infinite(x: Array, out: Array | None = None) -> Any:
     if surely_finite(x):
         return x if out is x else np.positive(x, out=out)
     return np.where(np.isinf(x), math.nan, x)
+
+
+define(
+    "_AllFinite",
+    "Whether every element of every input is finite, as native code hopes.",
+    {"*inputs": Role.FREE},
+    lambda *_: spec(BOOL, ()),
+    with_attrs(lambda *inputs, out=None: np.bool_(all(np.isfinite(x).all() for x in inputs))),
+    differentiable=False,
+)

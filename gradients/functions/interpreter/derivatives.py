@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
-from tapewire.executor.ir.graph import Tracer
+from tapewire.executor.compiler.passes.hints import Unmasked
+from tapewire.executor.ir.graph import Graph, Tracer
 from tapewire.executor.ir.graph_ops import bind_call
 from tapewire.executor.ops.binding import bind_op
 from tapewire.executor.ops.connectivity import OpLog
@@ -30,6 +31,8 @@ from tapewire.wire.json.parsing import as_literal
 from tapewire.wire.replies import NullReason
 
 _FREED_PER_TURN = 2048
+# Ops that cost less than this on average are too small for masks to matter, beside the time to trace them again.
+_TRACING_COST = 2000
 
 
 class Derived(NamedTuple):
@@ -148,20 +151,35 @@ def _traced(
     interpreter: Interpreter, command: commands.Derivative, query: DerivativeQuery, ids: Sequence[str]
 ) -> MaybeHandles:
     """The answers, each held once. They are one graph, so their size is checked before anything is computed."""
-    tracer, sources = Tracer(), query.sources
-    inner = Dispatcher(tracer)
+    directions: MaybeHandles = []
     if isinstance(command, commands.Jvp | commands.Hvp):
-        pairs = zip(_directions(interpreter.names, "tangents", command.tangents, sources), sources, strict=True)
-        tangents = [_as(inner, tangent, x) if tangent else inner.full(x.spec, 0) for tangent, x in pairs]
-        query = query._replace(moved=sources, tangents=tangents)
+        directions = _directions(interpreter.names, "tangents", command.tangents, query.sources)
     elif isinstance(command, commands.Jacobian):
         query = query._replace(direction=command.mode)
-    graph = PartialGraph.of(tracer, query.trace(inner, interpreter.environment.chunk_bytes))
+
+    def traced(mode: Mode) -> tuple[PartialGraph, list[Handle]]:
+        tracer = Tracer()
+        inner = Dispatcher(tracer)
+        pairs = zip(directions, query.sources, strict=False)
+        tangents = [_as(inner, tangent, x) if tangent else inner.full(x.spec, 0) for tangent, x in pairs]
+        asked = query._replace(moved=query.sources, tangents=tangents)
+        return PartialGraph.of(tracer, asked.trace(inner, interpreter.environment.chunk_bytes, mode)), tracer.captured
+
+    graph, inputs = traced(Mode.MASKED)
+    if not directions and _is_worth_unmasking(graph.graph):
+        (unmasked, present), read = traced(Mode.UNMASKED)
+        places = {handle: i for i, handle in enumerate(inputs)}
+        if present == graph.present and places.keys() >= set(read):
+            graph.graph.notes[Unmasked] = Unmasked(unmasked, [places[handle] for handle in read])
     interpreter.dispatcher.backend.admit(bind_call(graph.graph), [], interpreter.names.held_by(ids))
-    found = graph.call(interpreter.dispatcher, tracer.captured)
+    found = graph.call(interpreter.dispatcher, inputs)
     for handle in filter(None, found):
         handle.hold()
     return found
+
+
+def _is_worth_unmasking(graph: Graph) -> bool:
+    return bool(graph.outputs) and not graph.parallel and graph.cost > _TRACING_COST * graph.size
 
 
 def _token(dispatcher: Dispatcher, targets: Sequence[Handle]) -> Handle | None:

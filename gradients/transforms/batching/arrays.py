@@ -32,7 +32,7 @@ def _from_spec(call: BatchedOp) -> list[Batchable]:
     return [Batchable(call.again(call.inputs[0].full(call.bound.inputs[0], 0)).handle, False)]
 
 
-rule("_Done")(lambda call: [Batchable(call.again(*call.inputs).handle, False)])
+rule("_Done _AllFinite")(lambda call: [Batchable(call.again(*call.inputs).handle, False)])
 
 
 @rule("BroadcastTo Fill")

@@ -370,6 +370,19 @@ def outlined(key: Hashable, body: Callable[..., Value], operands: Sequence[Value
     return Value(code, code.call(kind, function, *(x.spread(lanes) for x in operands)), dtype, lanes)
 
 
+def interleaved(values: Sequence[Value]) -> Value:
+    """The first lane of each, then the second, and so on. It zips pairs, which CPUs do in one instruction."""
+    count, lanes = len(values), values[0].lanes
+    width = 1 << (count - 1).bit_length()
+    parts = [*values, *[values[-1]] * (width - count)]
+    while half := len(parts) // 2:
+        size = parts[0].lanes
+        picks = f"<{2 * size} x i32> <{', '.join(f'i32 {i // 2 + i % 2 * size}' for i in range(2 * size))}>"
+        pairs = zip(parts[:half], parts[half:], strict=True)
+        parts = [a.code.value(f"shufflevector {a}, {b}, {picks}", a.dtype, 2 * size) for a, b in pairs]
+    return parts[0].shuffled([lane * width + k for lane in range(lanes) for k in range(count)])
+
+
 def _spaced(x: Value, stride: int) -> Value:
     """The lanes `stride` apart with zeros between, in a vector whose length is a power of two."""
     positions = range(x.lanes << (stride - 1).bit_length())

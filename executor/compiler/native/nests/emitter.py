@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from tapewire.executor.compiler.native.llvm import elementwise
-from tapewire.executor.compiler.native.llvm.ir import Cell, IrFunction, Module, Value, is_real
+from tapewire.executor.compiler.native.llvm.ir import Cell, IrFunction, Module, Value, interleaved, is_real
 from tapewire.executor.compiler.native.lowering.tensors import Kind
 from tapewire.executor.compiler.native.nests.nest import MemoryAccess, Nest, NestTerm, RangeCheck, Sink
 from tapewire.executor.compiler.native.pacing import yield_gil
@@ -138,7 +138,13 @@ class NestEmitter:
         self._interior, self._in_row, self._masks = interior, None if interior else self._lanes_in_row(), {}
         self._terms_at(self._last)
         # Every load comes before the first store, so a result may take the place of an operand.
+        columns = nest.columns if self._in_row is None else []
+        for sinks in columns:
+            values = [self._values[sink.term].spread(nest.lanes) for sink in sinks]
+            self._code.store(self._address(sinks[0].access, values[0].dtype), interleaved(values))
         for sink in nest.sinks:
+            if any(sink in sinks for sinks in columns):
+                continue
             value = self._values[sink.term].spread(nest.lanes)
             if total := self._totals.get(sink):
                 old = total.get()

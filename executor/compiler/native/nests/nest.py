@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from tapewire.wire.dtypes import DType, Shape
 _NS_PER_INSTRUCTION = 0.14
 _NS_PER_BYTE = 0.015
 _NS_PER_ROW = 1.0
+_MOST_COLUMNS = 32
 
 
 class RangeCheck(NamedTuple):
@@ -86,6 +88,21 @@ class Nest:
         return depths
 
     @functools.cached_property
+    def columns(self) -> list[list[Sink]]:
+        """The sets of stores that together fill short rows, one row for each lane. Each set is one wide store."""
+        alike = defaultdict(list)
+        for sink in self.sinks:
+            if sink.combine is None and sink.access.lookup is None:
+                alike[sink.access.pointer, self.affines[sink.access.position].steps].append(sink)
+        found = []
+        for (_, steps), sinks in alike.items():
+            by_offset = {self.affines[sink.access.position].offset: sink for sink in sinks}
+            row = range(min(by_offset), min(by_offset) + steps[-1])
+            if self.lanes > 1 and 1 < len(row) <= _MOST_COLUMNS and by_offset.keys() == set(row):
+                found.append([by_offset[offset] for offset in row])
+        return found
+
+    @functools.cached_property
     def cost(self) -> float:
         """Rough nanoseconds."""
         rank, size = len(self.shape), math.prod(self.shape)
@@ -100,11 +117,12 @@ class Nest:
             else:
                 instructions += weight * vectors * max(1, self.lanes * term.dtype.itemsize / 64)
         accesses = [(t.detail, t.dtype) for t in self.terms if t.kind is Kind.LOAD]
+        together = {sink.access for sinks in self.columns for sink in sinks}
         for access, dtype in accesses + [(sink.access, self.terms[sink.term].dtype) for sink in self.sinks]:
             steps = self.affines[access.position].steps
             moved += dtype.itemsize * math.prod(n for n, step in zip(self.shape, steps, strict=True) if step)
             gathered = access.lookup is not None and self.depths[access.lookup] == rank - 1
-            if gathered or not -1 <= steps[-1] <= NEAR_STRIDE:
+            if gathered or not (-1 <= steps[-1] <= NEAR_STRIDE or access in together):
                 instructions += 6 * size
         if vectors == 1:  # nothing hides the latency of one formula after another
             instructions *= 2.5
