@@ -44,6 +44,7 @@ class Pin(NamedTuple):
 
 class Mode(enum.Enum):
     MASKED = "an ordinary pass"
+    # A Jacobian traced this way is for running, and not for differentiating again.
     UNMASKED = "IEEE arithmetic alone, for a caller that asks again if the answer is not finite"
 
 
