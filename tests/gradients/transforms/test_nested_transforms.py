@@ -10,7 +10,8 @@ TABLE = np.arange(1.0, 7.0).reshape(3, 2)
 
 
 def _until_small(x):
-    return tw.while_loop(lambda v, n: tw.sum(v * v) > 0.5, lambda v, n: (tw.sin(v) * 0.8, n + v[0]), (x * 3, 0.0))[1] * x
+    _, total = tw.while_loop(lambda v, _: v @ v > 0.5, lambda v, n: (tw.sin(v) * 0.8, n + v[0]), (x * 3, 0.0))
+    return total * x
 
 
 def _shifting(x):
