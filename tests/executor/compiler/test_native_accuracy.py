@@ -27,6 +27,7 @@ EXACT = {
     "Sin": mp.sin,
     "Cos": mp.cos,
     "Erf": mp.erf,
+    **{name: getattr(mp, name.lower()) for name in ("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh")},
 }
 # In float64 these are exact enough to judge float32, and quick enough for millions of points.
 WIDE = {
@@ -61,14 +62,16 @@ def samples(name, dtype, rng):
     groups = [
         rng.uniform(-2, 2, 500),
         rng.uniform(-25, 25, 500),
-        signs * np.exp(rng.uniform(smallest, largest if name in ("Log", "Log1p", "Sin", "Cos") else 8, 500)),
-        signs * np.exp(rng.uniform(-20, 22 if name in ("Sin", "Cos") else 0, 500)),
+        signs * np.exp(rng.uniform(smallest, largest if name in ("Log", "Log1p", "Sin", "Cos", "Tan") else 8, 500)),
+        signs * np.exp(rng.uniform(-20, 22 if name in ("Sin", "Cos", "Tan") else 0, 500)),
         1 + signs * np.exp(rng.uniform(-16, 0, 500)),
         -1 + np.exp(rng.uniform(-16, 0, 100)),
         *(edge + rng.uniform(-3, 3, 100) for edge in (largest, smallest, smallest / 2, math.log(info.tiny))),
-        np.round(np.exp(rng.uniform(0, 21, 400))) * (math.pi / 2) if name in ("Sin", "Cos") else [],
+        np.round(np.exp(rng.uniform(0, 21, 400))) * (math.pi / 2) if name in ("Sin", "Cos", "Tan") else [],
     ]
     x = np.concatenate(groups).astype(dtype)
+    if name in ("Asin", "Acos"):
+        return x[np.abs(x) <= 1]
     return x[x > {"Log": 0, "Log1p": -1}.get(name, -math.inf)]
 
 
@@ -131,8 +134,20 @@ def test_nan_infinities_and_zeros_come_out_as_in_numpy(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_pow_has_the_special_cases_of_c(dtype):
-    assert_same_at_edges("Pow", *np.array(list(itertools.product(edges(dtype), repeat=2))).T)
+@pytest.mark.parametrize("name", ["Pow", "Atan2"])
+def test_functions_of_two_have_the_special_cases_of_c(name, dtype):
+    assert_same_at_edges(name, *np.array(list(itertools.product(edges(dtype), repeat=2))).T)
+    assert_same_at_edges(name, edges(dtype)[:, None], edges(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_atan2_and_the_powers_of_a_shared_base_are_within_4_ulp(dtype):
+    x, y = np.random.default_rng(5).uniform(-2, 2, (2, 1000)).astype(dtype)
+    assert_within_4_ulp(evaluate("Atan2", y, x), mp.atan2, y, x)
+    bases, powers = x[:10, None], np.arange(-30, 70).astype(dtype)
+    assert_within_4_ulp(
+        evaluate("Pow", bases, powers).ravel(), mp.power, *map(np.ravel, np.broadcast_arrays(bases, powers))
+    )
 
 
 @pytest.mark.skipif(not this_host().is_x86, reason="the code is run")

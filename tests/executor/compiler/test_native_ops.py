@@ -165,7 +165,7 @@ def test_real_threads_share_a_run_of_loops_and_notice_a_failed_check():
 
 def test_other_ops_run_through_their_kernels_between_native_loops():
     def function(x):
-        return op("Sum", op("Atan", op("Transpose", op("Exp", x))[::-1]) * x[:, :1])
+        return op("Sum", op("_Polygamma", op("Transpose", op("Exp", x / 9))[::-1], order=9) * x[:, :1])
 
     plan = agreed(with_gradients(function), normal(150, 150))
     assert not plan.program.wholly_native

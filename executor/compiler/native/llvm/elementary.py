@@ -1,7 +1,7 @@
 """Transcendental functions on vectors of float32 or float64, each within 4 ulp.
 
-Only huge arguments of the sine and cosine take a branch. A lane's result never depends on its neighbours.
-`fma` may round twice, so a step that needs its product exact is `_reduced`, or has another way for such CPUs.
+None takes a branch, and a lane's result never depends on its neighbours.
+`fma` may round twice, so a step that needs its product exact is `reduced`, or has another way for such CPUs.
 """
 
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 
 from tapewire.executor.compiler.native.llvm import fits
 from tapewire.executor.compiler.native.llvm.foreign import from_c
-from tapewire.executor.compiler.native.llvm.ir import Cell, Value
+from tapewire.executor.compiler.native.llvm.ir import Value
 from tapewire.wire.dtypes import FLOAT32, FLOAT64, DType
 
 
@@ -19,12 +19,12 @@ def _mantissa_bits(dtype: DType) -> int:
     return int(np.finfo(dtype).nmant)
 
 
-def _polynomial(name: str, x: Value) -> Value:
+def polynomial(name: str, x: Value) -> Value:
     first, *rest = fits.polynomial(name, x.dtype)
     return functools.reduce(lambda total, c: total.fma(x, c), rest, x.like(first))
 
 
-def _nearest_whole(x: Value, factor: float) -> tuple[Value, Value]:
+def nearest_whole(x: Value, factor: float) -> tuple[Value, Value]:
     """x * factor rounded, as a float and as an integer. Adding a big number pushes the fraction out."""
     big = x.like(1.5 * 2.0 ** _mantissa_bits(x.dtype))
     shifted = x.fma(factor, big)
@@ -38,7 +38,7 @@ def _halves(x: Value) -> tuple[Value, Value]:
     return high, x - high
 
 
-def _reduced(x: Value, whole: Value, step: float, is_short: bool) -> Value:
+def reduced(x: Value, whole: Value, step: float, is_short: bool) -> Value:
     """x - whole * step, with nothing lost where they cancel. `is_short` says that `whole` needs no splitting."""
     if x.code.module.host.has_fma:
         return whole.fma(-step, x)
@@ -74,12 +74,12 @@ def _not_above(x: Value, bound: float) -> Value:
 
 def _exp_parts(x: Value, extra: Value | None = None) -> tuple[Value, Value]:
     """p and k with exp(x + extra) = (1 + p) * 2^k, for x within `_exp_limit`."""
-    whole, k = _nearest_whole(x, 1 / math.log(2))
+    whole, k = nearest_whole(x, 1 / math.log(2))
     high, low = fits.pieces("ln2", x.dtype, 2)
-    r = whole.fma(-low, _reduced(x, whole, high, is_short=True))
+    r = whole.fma(-low, reduced(x, whole, high, is_short=True))
     if extra is not None:
         r = r + extra
-    return (r * r).fma(_polynomial("exp", r), r), k
+    return (r * r).fma(polynomial("exp", r), r), k
 
 
 def _decay_parts(x: Value, rate: float) -> tuple[Value, Value]:
@@ -117,6 +117,22 @@ def tanh_slope(x: Value) -> Value:
     return fourfold / decay.fma(decay + 2, 1)
 
 
+def _half_exp(x: Value) -> Value:
+    """exp(|x|) / 2, which is finite a little longer than exp."""
+    p, k = _exp_parts(_not_above(abs(x), _exp_limit(x.dtype)))
+    return scaled(p + 1, k - 1)
+
+
+def cosh(x: Value) -> Value:
+    half = _half_exp(x)
+    return half + 0.25 / half
+
+
+def sinh(x: Value) -> Value:
+    half, z = _half_exp(x), x * x
+    return (abs(x) < 1).select((x * z).fma(polynomial("sinh", z), x), half - 0.25 / half).intrinsic("copysign", x)
+
+
 def _decay(x: Value) -> Value:
     p, k = _decay_parts(x, 1)
     return scaled(p + 1, k)
@@ -152,7 +168,7 @@ def _log_plus(x: Value, extra: Value | float) -> Value:
     z = s * s
     high, low = fits.pieces("ln2", x.dtype, 2)
     # 2 s = f - s f, so the term that matters most is exact.
-    small = s.fma(z.fma(_polynomial("log", z), -f), k.fma(low, extra))
+    small = s.fma(z.fma(polynomial("log", z), -f), k.fma(low, extra))
     return _log_edges(x, k.fma(high, f + small))
 
 
@@ -187,7 +203,7 @@ def _double_log(x: Value) -> tuple[Value, Value]:
     cube_low = cube_low + z_low.fma(s, z * s_low * 3)
     thirds, thirds_low = fits.pieces("two_thirds", x.dtype, 2)
     term, term_low = _exact_product(cube, thirds)
-    rest = (cube * z).fma(_polynomial("log_rest", z), cube.fma(thirds_low, cube_low.fma(thirds, term_low)))
+    rest = (cube * z).fma(polynomial("log_rest", z), cube.fma(thirds_low, cube_low.fma(thirds, term_low)))
     rest = (z * z * 2).fma(s_low, rest)
     series, series_low = _exact_sum(s * 2, term)
     high, low = fits.pieces("ln2", x.dtype, 2)
@@ -231,32 +247,10 @@ def _power_edges(x: Value, y: Value, positive: Value) -> Value:
     return y.eq(0).select(1, result)
 
 
-def _circular(x: Value, name: str, quarter_turns: int) -> Value:
-    whole, k = _nearest_whole(x, 2 / math.pi)
-    r = x
-    for piece in fits.pieces("half_pi", x.dtype, 3):
-        r = _reduced(r, whole, piece, is_short=False)
-    z = r * r
-    k = k + quarter_turns
-    unsigned = (k & 1).eq(0).select((r * z).fma(_polynomial("sin", z), r), z.fma(_polynomial("cos", z), 1))
-    result = Cell((k & 2).eq(0).select(unsigned, -unsigned))
-    huge = abs(x) > (2.0**15 if x.dtype == FLOAT32 else 2.0**30)
-    x.code.either(huge.any(), lambda: result.set(huge.select(from_c(name, x), result.get())), None)
-    return result.get()
-
-
-def sin(x: Value) -> Value:
-    return x.eq(0).select(x, _circular(x, "sin", 0))
-
-
-def cos(x: Value) -> Value:
-    return _circular(x, "cos", 1)
-
-
 def erf(x: Value) -> Value:
     size = _not_above(abs(x), fits.ERF_END)
     square = size * size
     p, k = _exp_parts(-square)
-    tail = _polynomial("erf_tail", 1 / (size + fits.ERF_SHIFT) - fits.ERF_CENTRE)
+    tail = polynomial("erf_tail", 1 / (size + fits.ERF_SHIFT) - fits.ERF_CENTRE)
     far = (-tail).fma((p + 1) * _two_to(k, x.dtype), 1)
-    return (size < fits.ERF_SPLIT).select(size * _polynomial("erf", square), far).intrinsic("copysign", x)
+    return (size < fits.ERF_SPLIT).select(size * polynomial("erf", square), far).intrinsic("copysign", x)

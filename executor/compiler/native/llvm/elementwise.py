@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapewire.executor.compiler.native.llvm import elementary, special
+from tapewire.executor.compiler.native.llvm import elementary, special, trigonometry
 from tapewire.executor.compiler.native.llvm.foreign import from_c
 from tapewire.executor.compiler.native.llvm.ir import Value, is_real, outlined, suffix, type_name
 from tapewire.executor.ops.math.reductions import value_range
@@ -27,8 +27,6 @@ class ScalarRule(NamedTuple):
     weight: int = 1
     # Whether it gives bool, whatever its operands are.
     predicate: bool = False
-    # Whether NumPy has a vector loop for it where this has none, so that a large tensor is left to the kernel.
-    kernel_is_faster: bool = False
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -118,8 +116,8 @@ def _log_cosh(x: Value) -> Value:
     return near.select(log / -2, abs(x) + log - math.log(2))
 
 
-def _c(name: str, kernel_is_faster: bool = False) -> ScalarRule:
-    return ScalarRule(functools.partial(from_c, name), LANE_BY_LANE, kernel_is_faster=kernel_is_faster)
+def _c(name: str) -> ScalarRule:
+    return ScalarRule(functools.partial(from_c, name), LANE_BY_LANE)
 
 
 # By the name of an op, or of a step that lowering rules use.
@@ -180,15 +178,21 @@ FORMULAS = {
     "_TanhSlope": ScalarRule(elementary.tanh_slope, 28),
     "Sigmoid": ScalarRule(elementary.sigmoid, 28),
     "Softplus": ScalarRule(elementary.softplus, 64),
-    "Sin": ScalarRule(elementary.sin, 26),
-    "Cos": ScalarRule(elementary.cos, 26),
+    "Sin": ScalarRule(trigonometry.sin, 26),
+    "Cos": ScalarRule(trigonometry.cos, 26),
+    "Tan": ScalarRule(trigonometry.tan, 34),
+    "Asin": ScalarRule(trigonometry.asin, 44),
+    "Acos": ScalarRule(trigonometry.acos, 44),
+    "Atan": ScalarRule(trigonometry.atan, 35),
+    "Atan2": ScalarRule(trigonometry.atan2, 52),
+    "Sinh": ScalarRule(elementary.sinh, 38),
+    "Cosh": ScalarRule(elementary.cosh, 27),
     "Erf": ScalarRule(elementary.erf, 50),
     "Pow": ScalarRule(elementary.power, 120),
     "Xlogy": ScalarRule(lambda x, y: x.eq(0).select(0, x * elementary.log(y)), 35),
     "_Hypot": _c("hypot"),
     "Erfc": _c("erfc"),
     "_Erfcx": _c("scipy.special.erfcx"),
-    **{name: _c(name.lower(), True) for name in ("Tan", "Asin", "Acos", "Atan", "Atan2", "Sinh", "Cosh")},
     "Lgamma": ScalarRule(special.lgamma, LANE_BY_LANE),
     "Digamma": ScalarRule(special.digamma, LANE_BY_LANE),
     **{f"_Polygamma{n}": ScalarRule(functools.partial(special.polygamma, n), 130) for n in special.POLYGAMMA_ORDERS},

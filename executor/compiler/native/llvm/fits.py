@@ -68,6 +68,9 @@ _TARGETS: dict[str, tuple[Callable[[Decimal], Decimal], float, float, float]] = 
     # (sin(r) - r) / r^3 and (cos(r) - 1) / r^2, of z = r^2
     "sin": (lambda z: -_series(-z, lambda n: _over_factorial(2 * n + 3)), 0, 0.64, 0.25),
     "cos": (lambda z: -_series(-z, lambda n: _over_factorial(2 * n + 2)), 0, 0.64, 0.1),
+    # (sinh(x) - x) / x^3 and (atan(x) - x) / x^3, of z = x^2
+    "sinh": (lambda z: _series(z, lambda n: _over_factorial(2 * n + 3)), 0, 1, 0.25),
+    "atan": (lambda z: -_series(-z, lambda n: 1 / Decimal(2 * n + 3)), 0, 0.25, 0.5),
     "erf": (_erf_over_x, 0, ERF_SPLIT**2, 0.1),
     "erf_tail": (_scaled_erfc, 1 / (ERF_END + ERF_SHIFT) - ERF_CENTRE, 1 / (ERF_SPLIT + ERF_SHIFT) - ERF_CENTRE, 0.2),
 }

@@ -48,7 +48,7 @@ def _scalar_call(name: str, arguments: list[Value]) -> Value:
 def from_c(name: str, *operands: Value) -> Value:
     """A scalar function, called in double precision for one lane after another.
 
-    The name is one of the C library's, such as "atan2", or one such as "scipy.special.erfcx".
+    The name is one of the C library's, such as "hypot", or one such as "scipy.special.erfcx".
     """
 
     def body(*given: Value) -> Value:

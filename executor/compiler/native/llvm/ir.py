@@ -403,3 +403,10 @@ class Cell:
 
     def set(self, value: Value) -> None:
         value.code.emit(f"store {value.spread(self._first.lanes)}, ptr {self._pointer}, align 8")
+
+
+def replaced_where(condition: Value, other: Callable[[], Value], usual: Value) -> Value:
+    """Like `select`, but `other` is only computed if some lane needs it."""
+    result = Cell(usual)
+    usual.code.either(condition.any(), lambda: result.set(condition.select(other(), usual)), None)
+    return result.get()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tapewire.executor.compiler.native.llvm import elementary
 from tapewire.executor.compiler.native.llvm.foreign import from_c
-from tapewire.executor.compiler.native.llvm.ir import Cell, Value, outlined
+from tapewire.executor.compiler.native.llvm.ir import Value, outlined, replaced_where
 from tapewire.wire.dtypes import FLOAT64, INT64
 
 # The orders of Polygamma for which the series below reaches full precision.
@@ -19,13 +19,6 @@ def _in_float64(function: Callable[[Value], Value], x: Value) -> Value:
     return function(x) if x.dtype == FLOAT64 else function(x.converted("fpext", FLOAT64)).converted("fptrunc", x.dtype)
 
 
-def _replaced(usual: Value, where: Value, other: Callable[[], Value]) -> Value:
-    """`other` is only computed if some lane needs it."""
-    result = Cell(usual)
-    usual.code.either(where.any(), lambda: result.set(where.select(other(), usual)), None)
-    return result.get()
-
-
 def lgamma(x: Value) -> Value:
     return x.eq(-math.inf).select(x, from_c("lgamma", x))
 
@@ -35,7 +28,7 @@ def digamma(x: Value) -> Value:
         offset = x - x.intrinsic("roundeven")
         reflects = (x < 0) & offset.ne(0)
         direct = from_c("scipy.special.psi", reflects.select(1 - x, x))
-        return _replaced(direct, reflects, lambda: direct - math.pi / from_c("tan", offset * math.pi))
+        return replaced_where(reflects, lambda: direct - math.pi / from_c("tan", offset * math.pi), direct)
 
     return _in_float64(wide, x)
 
@@ -70,7 +63,7 @@ def polygamma(order: int, x: Value) -> Value:
                 return near + far - direct
             return (near - far) * (offset > 0).select(1, (offset < 0).select(-1, offset)) + direct
 
-        return _replaced(direct, x < 0, reflected) * (math.factorial(order) * (1 if order % 2 else -1))
+        return replaced_where(x < 0, reflected, direct) * (math.factorial(order) * (1 if order % 2 else -1))
 
     return _in_float64(wide, x)
 

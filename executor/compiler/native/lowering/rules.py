@@ -21,7 +21,7 @@ RULES: dict[str, Rule] = {}
 MOVES: set[str] = set()
 
 # Beyond this, NumPy's vector loops beat a call of the C library for each element.
-_FEW_ELEMENTS = 1024
+_FEW_ELEMENTS = 256
 # Repeated multiplication gives these within 4 ulp.
 _MULTIPLIED_POWERS = (-2, -1, 1, 2, 3, 4, 5)
 _SHARED_BASE = 8
@@ -54,9 +54,7 @@ def total(b: Builder, x: LazyTensor, axes: Sequence[int]) -> LazyTensor:
 
 
 @rule(*FORMULAS.keys() & OPS.keys())
-def _formula(b: Builder, bound: BoundOp, *inputs: LazyTensor) -> LazyTensor | None:
-    if FORMULAS[bound.op.name].kernel_is_faster and bound.outputs[0].size > _FEW_ELEMENTS:
-        return None
+def _formula(b: Builder, bound: BoundOp, *inputs: LazyTensor) -> LazyTensor:
     if bound.may_fail:  # of these, only a division of integers
         b.refuse(b.map("Equal", inputs[1], 0))
     return b.map(bound.op.name, *inputs, dtype=bound.outputs[0].dtype)
