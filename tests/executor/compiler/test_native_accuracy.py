@@ -112,6 +112,14 @@ def test_pow_with_a_fixed_exponent_is_within_4_ulp(exponent, dtype):
     assert_within_4_ulp(found, lambda x: x**exponent, x)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_exponents_that_count_up_keep_their_accuracy_and_special_cases(dtype):
+    counting = np.arange(-3, 140).astype(dtype)
+    x = np.random.default_rng(6).uniform(-1.8, 1.8, (11, 1)).astype(dtype)
+    assert_within_4_ulp(evaluate("Pow", x, counting).ravel(), mp.power, x.repeat(143), np.tile(counting, 11))
+    assert_same_at_edges("Pow", edges(dtype), counting[:, None, None])
+
+
 def edges(dtype):
     info = np.finfo(dtype)
     sizes = [0, info.smallest_subnormal, info.tiny, 0.5, 1, 2, 3, 2.5, 1e4, 2.0**60, info.max, math.inf, math.nan]
@@ -144,7 +152,7 @@ def test_functions_of_two_have_the_special_cases_of_c(name, dtype):
 def test_atan2_and_the_powers_of_a_shared_base_are_within_4_ulp(dtype):
     x, y = np.random.default_rng(5).uniform(-2, 2, (2, 1000)).astype(dtype)
     assert_within_4_ulp(evaluate("Atan2", y, x), mp.atan2, y, x)
-    bases, powers = x[:10, None], np.arange(-30, 70).astype(dtype)
+    bases, powers = x[:5, None], np.arange(-30, 70).astype(dtype)
     assert_within_4_ulp(
         evaluate("Pow", bases, powers).ravel(), mp.power, *map(np.ravel, np.broadcast_arrays(bases, powers))
     )

@@ -10,7 +10,6 @@ from tapewire.executor.compiler.native.lowering.builder import Builder
 from tapewire.executor.compiler.native.lowering.tensors import LazyTensor
 from tapewire.executor.ops.math.reductions import MEAN_HEADROOM, accumulator, reduced_axes, reduced_count
 from tapewire.executor.ops.record import OPS, BoundOp
-from tapewire.executor.ops.shapes import broadcast
 from tapewire.wire.dtypes import FLOAT16, FLOAT64
 
 # Called as `rule(builder, bound, *inputs)`. It declines by returning None.
@@ -19,12 +18,6 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 # The ops that only move elements, and so can take float16.
 MOVES: set[str] = set()
-
-# Beyond this, NumPy's vector loops beat a call of the C library for each element.
-_FEW_ELEMENTS = 256
-# Repeated multiplication gives these within 4 ulp.
-_MULTIPLIED_POWERS = (-2, -1, 1, 2, 3, 4, 5)
-_SHARED_BASE = 8
 
 
 def rule(*names: str, moves: bool = False) -> Callable[[R], R]:
@@ -81,38 +74,6 @@ def _leaky_relu(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
     return b.map("SelectV2", b.map("Greater", x, 0), x, b.map("Mul", x, bound.attrs["alpha"]))
 
 
-def _pow_is_slow(b: Builder, bound: BoundOp) -> bool:
-    """Without FMA it is a call of the C library."""
-    return not b.host.has_fma and bound.outputs[0].size > _FEW_ELEMENTS
-
-
-@rule("Pow")
-def _pow(b: Builder, bound: BoundOp, x: LazyTensor, y: LazyTensor) -> LazyTensor | None:
-    if not bound.outputs[0].is_float:
-        return None
-    exponent, shape = y.number, bound.outputs[0].shape
-    if exponent == 0.5 and y.size == 1:  # as in NumPy, which differs from pow at -0 and -inf
-        return b.broadcast(b.map("Sqrt", x), shape)
-    if exponent not in _MULTIPLIED_POWERS:
-        return None if _pow_is_slow(b, bound) else _power(b, x, y)
-    return b.broadcast(_whole_power(b, b.map("Reciprocal", x) if exponent < 0 else x, abs(int(exponent))), shape)
-
-
-def _whole_power(b: Builder, x: LazyTensor, exponent: int) -> LazyTensor:
-    if exponent == 1:
-        return x
-    square = b.map("Square", _whole_power(b, x, exponent // 2))
-    return b.map("Mul", square, x) if exponent % 2 else square
-
-
-def _power(b: Builder, x: LazyTensor, y: LazyTensor) -> LazyTensor:
-    """Most of the work is the logarithm of x, which is taken only once for a base that has many exponents."""
-    if not b.host.has_fma or math.prod(broadcast(x.shape, y.shape)) < _SHARED_BASE * x.size:
-        return b.map("Pow", x, y)
-    base, exponent = b.cast(x, FLOAT64), b.cast(y, FLOAT64)
-    return b.cast(b.map("_PowFromLog", base, b.map("_LogHigh", base), b.map("_LogLow", base), exponent), x.dtype)
-
-
 @rule("_NormRoot")
 def _norm_root(b: Builder, bound: BoundOp, x: LazyTensor, moves: LazyTensor) -> LazyTensor:
     return b.broadcast(b.map("Sqrt", x), bound.outputs[0].shape)
@@ -124,21 +85,6 @@ def _polynomial(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
     for coefficient in reversed(lower):
         total = b.map("AddV2", b.map("Mul", x, total), coefficient)
     return total  # type: ignore[no-any-return]
-
-
-@rule("_Monomial")
-def _monomial(b: Builder, bound: BoundOp, x: LazyTensor, y: LazyTensor, coefficient: LazyTensor) -> LazyTensor | None:
-    return None if _pow_is_slow(b, bound) else b.map("_Weighted", _power(b, x, y), coefficient)
-
-
-@rule("_PowLog")
-def _pow_log(b: Builder, bound: BoundOp, x: LazyTensor, y: LazyTensor) -> LazyTensor | None:
-    if _pow_is_slow(b, bound):
-        return None
-    power, log = _power(b, x, y), b.map("Log", x)
-    logs = log if bound.attrs["order"] == 1 else b.map("Pow", log, bound.attrs["order"])
-    vanishes = b.map("LogicalAnd", b.map("Equal", power, 0), b.map("GreaterEqual", x, 0))
-    return b.map("SelectV2", vanishes, 0, b.map("Mul", power, logs))
 
 
 @rule("AddN")
