@@ -17,6 +17,8 @@ _PRODUCTS = frozenset(["MatMul", "BatchMatMulV2", "Einsum", "Conv2D"])
 _SOLVES = frozenset(["Cholesky", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve", "LogMatrixDeterminant"])
 # A dear result is not saved if it is more than this many times the size of what it would be computed from.
 _MOST_GROWTH = 4
+# Any other is saved if an input has this many times its elements.
+_LEAST_SHRINKAGE = 2
 
 
 class Split(NamedTuple):
@@ -100,4 +102,5 @@ def _is_worth_saving(
     # What this loop only looks into may be a carry of the loop around it.
     looks_up = (bound.op.name in _LOOKUPS or bound.op.runs_graphs) and not any(graph.specs[x].large for x in wanted)
     looks_up = looks_up and (wanted[0] in varying or not any(is_big(graph.specs[slot]) for slot in wanted))
-    return 2 * own <= nbytes([x for x in step.inputs if is_big(graph.specs[x]) and (looks_up or x in carried)])
+    sizes = (graph.specs[x].size for x in step.inputs if is_big(graph.specs[x]) and (looks_up or x in carried))
+    return _LEAST_SHRINKAGE * sum(graph.specs[slot].size for slot in wanted) <= max(sizes, default=0)

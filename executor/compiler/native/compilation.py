@@ -56,7 +56,7 @@ def compiled(
         raise NotCompiledError("its loops would need too much memory, or too many operands")
     if only_if_faster and not program.wholly_native and program.cost > plain.cost:
         raise NotCompiledError("too few of its ops have native code")
-    return NativePlan(plain, program, host, exact or (lambda: plain))
+    return NativePlan(plain, program, host, exact)
 
 
 def _fits(program: NativeProgram, plain: Plan) -> bool:

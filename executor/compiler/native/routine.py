@@ -42,7 +42,7 @@ from tapewire.executor.runtime.kernels import (
     part_count,
 )
 from tapewire.wire.dtypes import Array
-from tapewire.wire.errors import InternalError
+from tapewire.wire.errors import InternalError, InvalidArgumentError
 
 # What stays of a compilation, for each step of its graph and each line of its IR.
 _STEP_BYTES, _LINE_BYTES = 400, 30
@@ -59,10 +59,11 @@ class NativePlan:
     It owns the loaded code, and runs the `fallback` in its place if a check fails. `TieredPlan` calls it.
     """
 
-    def __init__(self, plain: Plan, program: NativeProgram, host: TargetCpu, fallback: Callable[[], Routine]) -> None:
+    def __init__(self, plain: Plan, program: NativeProgram, host: TargetCpu, fallback: Callable[[], Routine] | None) -> None:
         self.graph = graph = plain.graph
         self.program = program
-        self._fallback = fallback
+        self._fallback = fallback or (lambda: plain)
+        self._is_optimistic = fallback is not None
         module = Module(host)
         driver = Driver(module, program)
         stages = _stages(program.instructions)
@@ -130,9 +131,14 @@ class NativePlan:
             if isinstance(first, Interpreted):
                 if memory is None:
                     memory = _Memory(inputs, results, block[frame - block.ctypes.data + self._base :])
-                yield from _interpret(first, memory, budget)
-                continue
-            if shared:
+                try:
+                    yield from _interpret(first, memory, budget)
+                    continue
+                except InvalidArgumentError:
+                    if first.routine is None or not self._is_optimistic:
+                        raise
+                    status = FAILED  # perhaps only at a check that stands for a mask
+            elif shared:
                 teams.reset(frame)
                 count = min(max(part_count(shared.cost, budget.threads), budget.threads), shared.widest)
                 most = shared.chunks if count <= budget.threads else -(-shared.chunks // count)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tapewire.executor.compiler.passes.simplify import simplified
+from tapewire.executor.compiler.passes.simplify import runnable, simplified
 from tapewire.executor.ir.graph import Graph, Step, subgraphs
 from tapewire.executor.ops.binding import bind_op
 from tapewire.executor.ops.record import BoundOp
@@ -43,8 +43,16 @@ def has_guards(graph: Graph) -> bool:
 
 
 def optimistic(graph: Graph) -> Graph:
-    """Takes a simplified graph. The result either fails, or gives what that does. The graphs under it are unchanged."""
+    """Takes a runnable graph. The result either fails, or gives what that does."""
+    return runnable(_unguarded(graph)) if has_guards(graph) else graph
+
+
+def _unguarded(graph: Graph) -> Graph:
+    """The bodies go first, so that a loop no longer carries the masks that only they read."""
     graph = _taken_as_finite(graph)
+    if any(has_guards(inner) for step in graph.steps for inner in subgraphs(step.bound)):
+        changed = [step._replace(bound=_with_unguarded_bodies(step.bound)) for step in graph.steps]
+        graph = simplified(Graph(graph.specs, graph.inputs, graph.constants, changed, graph.outputs))
     if not any(_is_guard(step.bound) for step in graph.steps):
         return graph
     specs, steps = list(graph.specs), []
@@ -94,6 +102,11 @@ def _taken_as_finite(graph: Graph) -> Graph:
 def _checked(slot: int, specs: list[Spec]) -> Step:
     specs.append(specs[slot])
     return Step(bind_op("CheckNumerics", [specs[slot]]), (slot,), (len(specs) - 1,))
+
+
+def _with_unguarded_bodies(bound: BoundOp) -> BoundOp:
+    bodies = {name: _unguarded(simplified(x)) for name, x in bound.attrs.items() if isinstance(x, Graph)}
+    return BoundOp(bound.op, {**bound.attrs, **bodies}, bound.inputs) if bodies else bound
 
 
 def _needed_without_masks(graph: Graph) -> Sequence[Step]:

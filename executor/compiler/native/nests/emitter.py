@@ -30,7 +30,7 @@ class NestEmitter:
     def __init__(self, module: Module, nest: Nest, name: str) -> None:
         self._nest = nest
         self._last = len(nest.shape) - 1
-        tiny = nest.vectors == 1 and len(nest.terms) <= 24
+        tiny = nest.vectors == 1 and len(nest.terms) <= 100
         kinds = ["ptr"] * nest.pointers + ["i64"]
         self._code = code = IrFunction(module, name, "void", kinds, "alwaysinline" if tiny else "noinline")
         self._chunk = Value(code, code.parameters[-1], INT64)
