@@ -2,11 +2,13 @@
 
 import atexit
 import logging
+import math
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +19,7 @@ from tapewire.executor.compiler.passes.optimistic import has_guards
 from tapewire.executor.compiler.plans.plan import Plan
 from tapewire.executor.overhead import OVERHEAD
 from tapewire.executor.runtime.buffers import aligned_bytes
-from tapewire.executor.runtime.kernels import Budget, Outs, Routine, Work, unless
+from tapewire.executor.runtime.kernels import TIME_SLICE_S, Budget, Outs, Routine, Work, unless
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import ResourceExhaustedError
 
@@ -29,6 +31,9 @@ _log = logging.getLogger("tapewire")
 # A plan is hot once it has run for this long, where each call counts for a little more than it took.
 _HOT_S = 0.02
 _PER_CALL_S = 0.001
+# About how long compiling takes. A loop waits for its code for up to `_PATIENCE` times that.
+_COMPILING_S, _COMPILING_STEP_S = 0.08, 0.0004
+_PATIENCE = 6
 _NO_ROOM_PENALTY_S = 5.0
 _IDLE_S = 5.0
 _COMPILING_STEP_BYTES = 2000
@@ -50,6 +55,9 @@ class TieredPlan:
         self._native: NativePlan | None = None
         self._spent_s = 0.0
         self._offered = False
+        # Set while the compiler's thread does not have it.
+        self.settled = threading.Event()
+        self.settled.set()
 
     def current(self) -> Routine:
         if not self._offered and policy.current_mode() == "always":
@@ -67,16 +75,25 @@ class TieredPlan:
         return results
 
     def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
-        """A long loop earns its code as it runs, and then starts over: until it ends, the inputs are untouched."""
-        start = time.perf_counter()
+        """A long loop earns its code as it runs, and then starts over: until it ends, the inputs are untouched.
+
+        If it may take longer than compiling, it idles through its time slices meanwhile. Its plain iterations would
+        keep the GIL from the compiler, and then be thrown away.
+        """
+        start, compiling_s = time.perf_counter(), _COMPILING_S + _COMPILING_STEP_S * self.plain.graph.size
+        is_long, idle_until = self.cost > compiling_s * 1e9, start + _PATIENCE * compiling_s
 
         def native_can_take_over() -> bool:
             nonlocal start
-            self._count(time.perf_counter() - start)
+            self._count(_HOT_S if is_long and self.cost < math.inf else time.perf_counter() - start)
             start = time.perf_counter()
             return self._native is not None and _can_take_over(self._native, inputs, outs, budget)
 
-        results = yield from unless(self.plain.run(inputs, outs, arena, budget), native_can_take_over)
+        def is_compiling() -> bool:
+            return is_long and time.perf_counter() < idle_until and not self.settled.wait(TIME_SLICE_S)
+
+        plain = _idling(self.plain.run(inputs, outs, arena, budget), is_compiling)
+        results = yield from unless(plain, native_can_take_over)
         if results is None:
             assert self._native is not None
             with budget.borrowed("a loop's native code", self._native.scratch):
@@ -110,6 +127,23 @@ class TieredPlan:
             _log.exception("a plan of %d steps failed to compile", len(self.plain.graph.steps))
 
 
+def _idling(work: Work[list[Array]], idle: Callable[[], bool]) -> Work[list[Array]]:
+    """The work, which stays at a stop between two iterations of a loop as long as `idle` holds."""
+    with closing(work):
+        try:
+            parts = next(work)
+            while True:
+                try:
+                    yield parts
+                except Exception as error:
+                    parts = work.throw(error)
+                else:
+                    parts = None if parts is None and idle() else next(work)
+        except StopIteration as done:
+            results: list[Array] = done.value
+            return results
+
+
 def _has_room_to_run_twice(plain: Plan) -> bool:
     """A call that needs its masks after all borrows memory for a second run, and must not be refused for that."""
     once = plain.scratch + plain.temporaries + sum(spec.nbytes for spec in plain.graph.output_specs)
@@ -117,11 +151,11 @@ def _has_room_to_run_twice(plain: Plan) -> bool:
 
 
 def _can_take_over(native: "NativePlan", inputs: Sequence[Array], outs: Outs, budget: Budget) -> bool:
-    """Only a wholly native plan is so much faster that the work done so far does not matter."""
+    """Only a plan whose loops are native is so much faster that the work done so far does not matter."""
     pairs = ((i, k) for k, out in enumerate(outs) if out is not None for i in range(len(inputs)))
     shared = {(i, k) for i, k in pairs if np.may_share_memory(inputs[i], outs[k])}
     fits = native.scratch <= budget.nbytes and (budget.pool is None or budget.pool.is_under_limit(native.scratch))
-    return native.program.wholly_native and fits and shared <= set(native.overwrites)
+    return native.program.has_native_control_flow and fits and shared <= set(native.overwrites)
 
 
 class _CompilerThread:
@@ -134,6 +168,7 @@ class _CompilerThread:
         self._thread: threading.Thread | None = None
 
     def offer(self, tiers: TieredPlan) -> None:
+        tiers.settled.clear()
         self._waiting.put(weakref.ref(tiers))
         with self._starting:
             if self._thread is None:
@@ -159,6 +194,7 @@ class _CompilerThread:
             with self._busy:
                 if tiers is not None:
                     tiers.compile(only_if_faster=True)
+                    tiers.settled.set()
             del tiers
             self._waiting.task_done()
 

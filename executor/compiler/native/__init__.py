@@ -1,5 +1,5 @@
 """Compiles a graph to machine code. Start at compilation.py.
 
 lowering/ says each op as lazy tensors, nests/ fuses those into loops, procedures/ has the work that does not fuse,
-and llvm/ writes and loads the code.
+driver.py and loops.py call it all in order, and llvm/ writes and loads the code.
 """

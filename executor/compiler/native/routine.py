@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from tapewire.executor.compiler.native import teams
-from tapewire.executor.compiler.native.driver import FAILED, PAUSED, STOPPED, Driver, StacksFull, TooMany
+from tapewire.executor.compiler.native.driver import Driver
 from tapewire.executor.compiler.native.host import TargetCpu
 from tapewire.executor.compiler.native.llvm import entry, jit
 from tapewire.executor.compiler.native.llvm.ir import Module
+from tapewire.executor.compiler.native.loops import FAILED, PAUSED, STOPPED, Stop, TooMany
 from tapewire.executor.compiler.native.lowering.tensors import Allocation, LazyTensor
 from tapewire.executor.compiler.native.nests.instructions import (
     ControlFlow,
@@ -59,7 +60,9 @@ class NativePlan:
     It owns the loaded code, and runs the `fallback` in its place if a check fails. `TieredPlan` calls it.
     """
 
-    def __init__(self, plain: Plan, program: NativeProgram, host: TargetCpu, fallback: Callable[[], Routine] | None) -> None:
+    def __init__(
+        self, plain: Plan, program: NativeProgram, host: TargetCpu, fallback: Callable[[], Routine] | None
+    ) -> None:
         self.graph = graph = plain.graph
         self.program = program
         self._fallback = fallback or (lambda: plain)
@@ -183,7 +186,7 @@ class NativePlan:
         return results
 
 
-def _attend(stop: TooMany | StacksFull, frame: int, stacks: Stacks) -> None:
+def _attend(stop: Stop, frame: int, stacks: Stacks) -> None:
     if isinstance(stop, TooMany):
         raise too_many_iterations(stop.limit)
     numbers = _StacksEntry.from_address(frame + stop.entry)

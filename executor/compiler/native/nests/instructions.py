@@ -144,3 +144,8 @@ class NativeProgram:
     @functools.cached_property
     def wholly_native(self) -> bool:
         return not any(isinstance(instruction, Interpreted) for instruction in self.instructions)
+
+    @property
+    def has_native_control_flow(self) -> bool:
+        """Whether Python drives none of its branches and loops."""
+        return not any(isinstance(step, Interpreted) and step.routine is not None for step in self.instructions)
