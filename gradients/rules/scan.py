@@ -13,8 +13,15 @@ from tapewire.gradients.masks.algebra import Cotangent, in_full
 from tapewire.gradients.masks.step import GradientRequest, Hazard, Mode
 from tapewire.gradients.masks.table import hazard_of
 from tapewire.gradients.registry import define
-from tapewire.gradients.transforms.bodies import inlined, returning, threaded
-from tapewire.gradients.transforms.graphs import MaybeCotangents, packed, packed_placeholders, unpacked, with_pull_back
+from tapewire.gradients.transforms.bodies import inlined, returning, threaded, with_invariants_outside
+from tapewire.gradients.transforms.graphs import (
+    MaybeCotangents,
+    gradient_graph,
+    packed,
+    packed_placeholders,
+    unpacked,
+    with_pull_back,
+)
 from tapewire.gradients.transforms.residuals import split
 from tapewire.wire.dtypes import BOOL
 
@@ -112,7 +119,11 @@ def _nothing(dispatcher: Dispatcher, spec: Spec) -> Cotangent:
 
 
 def _scan(gs: MaybeCotangents, inputs: Sequence[Term], bound: BoundOp, request: GradientRequest) -> MaybeCotangents:
-    dispatcher, reversal = inputs[0].dispatcher, _Reversal(bound, request)
+    dispatcher = inputs[0].dispatcher
+    if graph := with_invariants_outside(bound):
+        given = [*(x.handle for x in inputs), *filter(None, packed(gs))]
+        return unpacked(dispatcher, gradient_graph(graph, request).call(dispatcher, given))
+    reversal = _Reversal(bound, request)
     specs, carries, carried, stacked = reversal.specs, reversal.carries, reversal.threaded, reversal.stacked
     start = {i: (gs[i] if i < carries else None) or _nothing(dispatcher, specs[i]) for i in carried}
     at_risk = [i for i in carried if reversal.request.upstream[i]]

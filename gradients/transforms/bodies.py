@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from tapewire.executor.compiler.passes.loops.in_place import is_big, readers_first
+from tapewire.executor.compiler.passes.loops.tidying import TIDY, tidied
 from tapewire.executor.compiler.passes.simplify import step_key
 from tapewire.executor.ir.graph import Graph, Step, Tracer
 from tapewire.executor.ir.graph_ops import CALL, IF, LOOPS, bind_if, loop_of, passed_through
@@ -91,6 +92,17 @@ def threaded(graph: Graph, needs: tuple[bool, ...]) -> Graph:
         values.update(zip(writes, results, strict=True))
         values.update((source, handed_on[i]) for source, i in later.items() if i in handed_on)
     return tracer.graph(list(map(read, graph.outputs)))
+
+
+def with_invariants_outside(bound: BoundOp) -> Graph | None:
+    """A loop as a graph that first computes what is the same in every turn, whose gradient is then taken only once.
+
+    None if that would change nothing, or would take out a tensor that is threaded through the loop.
+    """
+    if bound.notes.get(TIDY) is inlined or any(is_big(bound.outputs[k]) for k in passed_through(bound)):
+        return None
+    graph = tidied(bound, inlined)
+    return graph if any(step.bound.differentiable_inputs for step in graph.steps[:-1]) else None
 
 
 def returning(graph: Graph, positions: Sequence[int]) -> Graph:

@@ -150,7 +150,7 @@ class _Simplifier:
     def _branch_or_loop(self, bound: BoundOp, reads: list[int]) -> Sequence[int]:
         if bound.op is IF and reads[0] in self.constants:
             return self.inline(bound.attrs["then" if self.constants[reads[0]] else "otherwise"], reads[1:])
-        if TIDY not in bound.notes:
+        if bound.notes.get(TIDY) is not simplified:
             return self.inline(tidied(bound, simplified), reads)
         key, step = step_key(bound, reads), Step(bound, tuple(reads), ())
         if key not in self._step_slots and (writes := self._joined(step)) is not None:

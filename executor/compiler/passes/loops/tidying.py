@@ -11,7 +11,7 @@ from tapewire.executor.runtime.dispatcher import Dispatcher
 from tapewire.wire.pauses import paced
 
 Simplify: TypeAlias = Callable[[Graph], Graph]
-# A note on a branch or a loop that `tidied` has made.
+# A note on a branch or a loop that `tidied` has made: the function that simplified its graphs.
 TIDY = "tidy"
 
 
@@ -31,7 +31,7 @@ def _tidied_if(bound: BoundOp, simplify: Simplify) -> Graph:
     if len(chosen) < len(pairs):
         then, otherwise = (x.with_ends(x.inputs, [pair[i] for pair in chosen]) for i, x in enumerate((then, otherwise)))
     rest = bind_if(then, otherwise)
-    rest.notes[TIDY] = True
+    rest.notes[TIDY] = simplify
     results.update(zip(chosen, tracer.apply(rest, inputs), strict=True))
     return tracer.graph([results[pair] for pair in pairs])
 
@@ -63,7 +63,7 @@ def _tidied_loop(bound: BoundOp, simplify: Simplify) -> Graph:
     if before or len(moving) < loop.carries:
         body = Graph(body.specs, [*changing, *same, *passed], body.constants, inside, outputs, body.footprint)
     rest = loop._replace(body=body, carries=len(moving)).bound()
-    rest.notes[TIDY] = True
+    rest.notes[TIDY] = simplify
     results = tracer.apply(rest, [*(given[slot] for slot in body.inputs), *inputs[len(loop.body.inputs) :]])
     final = dict(zip(moving, results, strict=False))
     return tracer.graph([*(final.get(k, inputs[k]) for k in range(loop.carries)), *results[len(moving) :]])
