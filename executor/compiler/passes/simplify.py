@@ -12,7 +12,7 @@ import numpy as np
 from tapewire.executor.compiler.passes.hints import INTERLEAVED, Unmasked, interleaved, unmasked_first
 from tapewire.executor.compiler.passes.loops import merging
 from tapewire.executor.compiler.passes.loops.counted import expanded
-from tapewire.executor.compiler.passes.loops.in_place import readers_first
+from tapewire.executor.compiler.passes.loops.in_place import is_big, readers_first
 from tapewire.executor.compiler.passes.loops.tidying import TIDY, pruned, tidied
 from tapewire.executor.ir.graph import STEP_BYTES, STEP_IN_PROGRESS_BYTES, Graph, Step
 from tapewire.executor.ir.graph_ops import CALL, IF, LOOPS
@@ -21,7 +21,7 @@ from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.ops.spec import LARGE_BYTES, Spec
 from tapewire.executor.overhead import Footprint
 from tapewire.executor.runtime.kernels import run_kernel
-from tapewire.wire.dtypes import Array
+from tapewire.wire.dtypes import BOOL, Array
 from tapewire.wire.errors import TapewireError
 from tapewire.wire.pauses import paced, pause
 
@@ -30,6 +30,8 @@ _MOST_FOLDED_BYTES = 2 << 20
 _CONTROL_FLOW = (IF, *LOOPS)
 # How many of the latest branches or loops with one key a new one is compared with.
 _MERGE_TRIES = 4
+# A lookup of at most one part in this many of a mask computes only that part, through at most this many steps.
+_FEW, _DEEPEST_MASK = 16, 12
 _ALIASES = frozenset(["Identity", "IdentityN", "StopGradient"])
 _NO_OPS_WHEN_SPEC_IS_KEPT = frozenset(["Reshape", "BroadcastTo", "Cast", "Squeeze"])
 # The positions at which a constant 1 leaves the other operand as it is.
@@ -84,6 +86,8 @@ class _Simplifier:
         self._narrow: dict[int, int] = {}
         # The same for each Reshape, which another Reshape can read.
         self._unshaped: dict[int, int] = {}
+        # The step that makes each big mask elementwise, and how many such steps lead to it.
+        self._masks: dict[int, tuple[Step, int]] = {}
         # By key of kinship: where each branch or loop is among the steps, and how many slots came before it.
         self._control_flow: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
         self._folded_bytes = 0
@@ -128,6 +132,8 @@ class _Simplifier:
             return reads
         if name == "_AlreadyMasked":
             return reads[:1]
+        if name == "GatherV2" and reads[0] in self._masks and _FEW * bound.outputs[0].size <= bound.inputs[0].size:
+            return [self._part_of_mask(bound, *reads)]
         if name in ("ZerosLike", "OnesLike"):
             return [self._filled(bound.outputs[0], name == "OnesLike")]
         if bound.op.elementwise and not bound.op.updates and name != "BiasAdd":
@@ -145,6 +151,10 @@ class _Simplifier:
                 self._narrow[writes[0]] = self._narrow.get(reads[0], reads[0])
             elif name == "Reshape":
                 self._unshaped[writes[0]] = reads[0]
+            elif _makes_big_mask(bound):
+                depth = 1 + max((self._masks[slot][1] for slot in reads if slot in self._masks), default=0)
+                if depth <= _DEEPEST_MASK:
+                    self._masks[writes[0]] = self.steps[-1], depth
         return self._step_slots[key]
 
     def _branch_or_loop(self, bound: BoundOp, reads: list[int]) -> Sequence[int]:
@@ -175,6 +185,12 @@ class _Simplifier:
                 self.steps[position] = Step(found.bound, tuple(found.reads), tuple(writes))
                 return tuple(writes[k] for k in found.second)
         return None
+
+    def _part_of_mask(self, gather: BoundOp, mask: int, indices: int) -> int:
+        """Computed from the same part of its operands, so that a loop need not compute all of it in each turn."""
+        bound, reads, _ = self._masks[mask][0]
+        parts = [self._op("GatherV2", [x, indices], **gather.attrs) if self.specs[x].rank else x for x in reads]
+        return self._add(BoundOp(bound.op, bound.attrs, [self.specs[slot] for slot in parts]), parts)[0]
 
     def _op(self, name: str, reads: list[int], **attrs: Any) -> int:
         return self._add(bind_op(name, [self.specs[slot] for slot in reads], **attrs), reads)[0]
@@ -219,6 +235,13 @@ class _Simplifier:
         except TapewireError:
             return None  # it must fail when it is run, which in a branch may be never
         return [self._constant(spec, array) for spec, array in zip(bound.outputs, results, strict=True)]
+
+
+def _makes_big_mask(bound: BoundOp) -> bool:
+    if not bound.op.elementwise or bound.may_fail or bound.op.updates:
+        return False
+    mask = bound.outputs[0]
+    return mask.dtype == BOOL and is_big(mask) and all(x.shape in ((), mask.shape) for x in bound.inputs)
 
 
 def _live_steps(steps: Sequence[Step], outputs: Sequence[int]) -> list[Step]:
