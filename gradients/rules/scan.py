@@ -78,7 +78,8 @@ class _Reversal:
         )
         following, found = with_pull_back(tracer, self._body, arguments, carried + rows + totals, request)
         results = {i: found[i] or _nothing(plain, self.specs[i]) for i in self.threaded + self.stacked}
-        masked = [i for i, g in results.items() if g.mask is not True and request.upstream[i]]
+        unsure = () if self.loop.surely_turns else self.summed  # with no turn, nothing reaches them
+        masked = [i for i, g in results.items() if (g.mask is not True or i in unsure) and request.upstream[i]]
 
         def mask(i: int) -> Handle:
             if i in self.summed and i not in masked:  # left as it is, so that the loop need not carry it

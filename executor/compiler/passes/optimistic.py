@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tapewire.executor.compiler.passes.loops.in_place import writes_a_part
 from tapewire.executor.compiler.passes.simplify import runnable, simplified
 from tapewire.executor.ir.graph import Graph, Step, subgraphs
 from tapewire.executor.ops.binding import bind_op
@@ -67,7 +68,9 @@ def _unguarded(graph: Graph) -> Graph:
 
     for bound, reads, writes in _needed_without_masks(graph):
         name = bound.op.name
-        passed_on = reads[_PROPAGATING[name]] if name in _PROPAGATING and _can_be_checked(bound) else ()
+        # To check a tensor in the place of a small part of it would cost a pass over it in each turn of a loop.
+        propagates = name in _PROPAGATING and _can_be_checked(bound) and not writes_a_part(bound)
+        passed_on = reads[_PROPAGATING[name]] if propagates else ()
         # Nothing in doubt may decide a failure, the length of a loop or a variable's value.
         if (bound.may_fail or bound.op.runs_graphs or bound.op.updates) and (doubtful & {*reads} - {*passed_on}):
             check()

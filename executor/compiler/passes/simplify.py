@@ -13,7 +13,7 @@ from tapewire.executor.compiler.passes.hints import INTERLEAVED, Unmasked, inter
 from tapewire.executor.compiler.passes.loops import merging
 from tapewire.executor.compiler.passes.loops.counted import expanded
 from tapewire.executor.compiler.passes.loops.in_place import is_big, readers_first
-from tapewire.executor.compiler.passes.loops.tidying import TIDY, pruned, tidied
+from tapewire.executor.compiler.passes.loops.tidying import TIDY, pruned, tidied, whole_inputs, with_constants
 from tapewire.executor.ir.graph import STEP_BYTES, STEP_IN_PROGRESS_BYTES, Graph, Step
 from tapewire.executor.ir.graph_ops import CALL, IF, LOOPS
 from tapewire.executor.ops.binding import bind_op
@@ -160,6 +160,11 @@ class _Simplifier:
     def _branch_or_loop(self, bound: BoundOp, reads: list[int]) -> Sequence[int]:
         if bound.op is IF and reads[0] in self.constants:
             return self.inline(bound.attrs["then" if self.constants[reads[0]] else "otherwise"], reads[1:])
+        if given := {i: self.constants[reads[i]] for i in whole_inputs(bound) if self._is_small_constant(reads[i])}:
+            if (key := step_key(bound, reads)) not in self._step_slots:
+                others = [slot for i, slot in enumerate(reads) if i not in given]
+                self._step_slots[key] = tuple(self._add(with_constants(bound, given), others))
+            return self._step_slots[key]
         if bound.notes.get(TIDY) is not simplified:
             return self.inline(tidied(bound, simplified), reads)
         key, step = step_key(bound, reads), Step(bound, tuple(reads), ())
@@ -219,6 +224,9 @@ class _Simplifier:
     def _filled(self, like: Spec, value: float) -> int:
         scalar = self._constant(like.with_shape(()), np.array(value, like.dtype))
         return self._op("BroadcastTo", [scalar], shape=like.shape)
+
+    def _is_small_constant(self, slot: int) -> bool:
+        return slot in self.constants and not self.specs[slot].large
 
     def _is_scalar(self, slot: int) -> bool:
         return slot in self.constants and self.specs[slot].size == 1

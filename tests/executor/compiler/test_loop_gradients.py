@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from plans import applied, dirty, native, run, started, traced, with_gradients
 
+from tapewire.executor.compiler.native import compilation
 from tapewire.executor.compiler.native.nests.instructions import Launch
 from tapewire.executor.compiler.routines import plan_for
 from tapewire.executor.ir.graph import subgraphs
@@ -123,14 +124,6 @@ def slope_along(model, count, point, direction):
     return model(InNumpy, count, *(x + 1e-30j * d for x, d in zip(point, direction, strict=True))).imag / 1e-30
 
 
-def steps_inside(graph, inside=False):
-    for step in graph.steps:
-        if inside:
-            yield step
-        for inner in subgraphs(step.bound):
-            yield from steps_inside(inner, inside or step.bound.op in LOOPS)
-
-
 @pytest.mark.parametrize("as_while", [False, True])
 @pytest.mark.parametrize("model", MODELS)
 def test_indexed_writes_have_the_right_gradient_and_touch_only_their_part(model, as_while):
@@ -138,15 +131,17 @@ def test_indexed_writes_have_the_right_gradient_and_touch_only_their_part(model,
     point, direction = ([rng.normal(size=n) for n in (2, size, size)] for _ in range(2))
     inputs = [*point, np.array(6)]
     graph = traced(with_gradients(lambda *x: model(Traced, x[3] if as_while else 6, *x[:3]), 3), *inputs)
-    plain, compiled = plan_for(graph), native(graph)
-    for plan in (plain, compiled):
+    plain = plan_for(graph)
+    compiled, optimistic = native(graph), compilation.compiled(plain, exact=lambda: plain)
+    for plan in (plain, compiled, optimistic):
         value, *gradients = run(plan, inputs)
         assert value == pytest.approx(model(InNumpy, 6, *point), rel=1e-12)
         found = sum(g @ d for g, d in zip(gradients, direction, strict=True))
         assert found == pytest.approx(slope_along(model, 6, point, direction), rel=1e-10)
 
     assert compiled.program.wholly_native
-    bodies = [body for step in compiled.program.instructions for body in getattr(step, "bodies", ())]
+    steps = [*compiled.program.instructions, *optimistic.program.instructions]
+    bodies = [body for step in steps for body in getattr(step, "bodies", ())]
     inside = [step for body in bodies for step in body.walk()]
     assert max(step.cost for step in inside if isinstance(step, Launch)) < 200
     assert all(getattr(step, "staged_bytes", 0) < 200 for step in compiled.program.walk())
@@ -240,3 +235,46 @@ def test_a_write_out_of_range_fails_and_leaves_the_input(make):
     with pytest.raises(InvalidArgumentError, match="10000, which is out of range"):
         finish(started(plan, inputs, outs={k: inputs[i] for i, k in plan.overwrites}))
     assert all((x == 1).all() for x in (p, h, y))
+
+
+@either_plan
+def test_loops_that_start_alike_and_go_apart_are_not_confused(make):
+    def loops(x, rate):
+        first = Traced.repeat(4, lambda t, a, b, r: [a + b, b * r], [x, x], rate)
+        second = Traced.repeat(4, lambda t, a, b, r: [a + b, b * r + t.astype("float64") // 2], [x, x], rate)
+        return [*first, *second, *Traced.repeat(4, lambda t, b, r: [b * r], [x], rate)]
+
+    inputs = [np.array(1.0), np.array(2.0)]
+    np.testing.assert_array_equal(run(make(traced(loops, *inputs)), inputs), [16, 16, 17, 19, 16])
+
+
+def test_a_loop_with_no_turn_does_not_run_what_is_taken_out_of_it():
+    def loop(x, index, count):
+        return Traced.repeat(count, lambda t, total, x, i: [total + x[i] * op("Sqrt", x[0])], [x[1]], x, index)[0]
+
+    inputs = [np.array([0.0, 3.0]), np.array(7), np.array(0)]
+    value, gradient = run(plan_for(traced(with_gradients(loop), *inputs)), inputs)
+    assert (value, gradient.tolist()) == (3, [0, 1])
+
+
+def test_a_product_is_saved_and_not_computed_again():
+    def network(w, h):
+        return op("Sum", Traced.repeat(5, lambda t, h, w: [op("Tanh", w @ h)], [h], w)[0])
+
+    plan = plan_for(traced(with_gradients(network), np.eye(20), np.ones((20, 1))))
+    bodies = [body for step in plan.graph.steps for body in subgraphs(step.bound)]
+    assert [sum(step.bound.op.name == "MatMul" for step in body.steps) for body in bodies] == [1, 2]
+
+
+def test_an_optimistic_loop_that_python_drives_falls_back_to_its_masks():
+    def loop(x):
+        def turn(t, y):
+            return [op("SelectV2", y > 0, op("Sqrt", y), y)]
+
+        return op("Sum", Traced.repeat(1, turn, [x])[0])
+
+    x = np.resize([-1.0, 4.0], 1_000_000)
+    plain = plan_for(traced(with_gradients(loop), x))
+    plan = compilation.compiled(plain, exact=lambda: plain)
+    assert not plan.program.has_native_control_flow
+    np.testing.assert_array_equal(run(plan, [x])[1], np.resize([1, 0.25], x.size))

@@ -1,6 +1,6 @@
 """Takes out of a branch or a loop what is unchanged, what is the same in every turn, and what nothing reads."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from tapewire.executor.ir.graph import Graph, Step, Tracer
@@ -8,6 +8,7 @@ from tapewire.executor.ir.graph_ops import IF, bind_if, loop_of
 from tapewire.executor.ops.notes import cached_in_notes
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.dispatcher import Dispatcher
+from tapewire.wire.dtypes import Array
 from tapewire.wire.pauses import paced
 
 Simplify: TypeAlias = Callable[[Graph], Graph]
@@ -67,6 +68,28 @@ def _tidied_loop(bound: BoundOp, simplify: Simplify) -> Graph:
     results = tracer.apply(rest, [*(given[slot] for slot in body.inputs), *inputs[len(loop.body.inputs) :]])
     final = dict(zip(moving, results, strict=False))
     return tracer.graph([*(final.get(k, inputs[k]) for k in range(loop.carries)), *results[len(moving) :]])
+
+
+def whole_inputs(bound: BoundOp) -> range:
+    """The positions of the inputs that a branch, or every turn of a loop, gets as they are."""
+    if bound.op is IF:
+        return range(1, len(bound.inputs))
+    loop = loop_of(bound)
+    return range(loop.carries + loop.rows, len(loop.body.inputs))
+
+
+def with_constants(bound: BoundOp, given: Mapping[int, Array]) -> BoundOp:
+    """The op without these whole inputs, which its graphs hold instead."""
+
+    def holding(graph: Graph, first: int) -> Graph:
+        inputs = [slot for i, slot in enumerate(graph.inputs, first) if i not in given]
+        constants = graph.constants | {graph.inputs[i - first]: array for i, array in given.items()}
+        return Graph(graph.specs, inputs, constants, graph.steps, graph.outputs, graph.footprint)
+
+    if bound.op is IF:
+        return bind_if(*(holding(branch, 1) for branch in bound.attrs.values()))
+    loop = loop_of(bound)
+    return loop._replace(body=holding(loop.body, 0)).bound()
 
 
 def pruned(step: Step, live: set[int], simplify: Simplify) -> Step:
