@@ -1,5 +1,7 @@
 """Gradients of loops, and indexed writes in them, in plain and native plans."""
 
+import os
+
 import numpy as np
 import pytest
 from plans import applied, dirty, native, run, started, traced, with_gradients
@@ -278,3 +280,55 @@ def test_an_optimistic_loop_that_python_drives_falls_back_to_its_masks():
     plan = compilation.compiled(plain, exact=lambda: plain)
     assert not plan.program.has_native_control_flow
     np.testing.assert_array_equal(run(plan, [x])[1], np.resize([1, 0.25], x.size))
+
+
+def random_block(k, rng, depth, size):
+    """A function of a counter and (a, b, s, y) that gives the next (a, b, s). All its choices are made beforehand."""
+    i, j, n = (int(x) for x in rng.integers(0, 4, 3))
+    inner = [random_block(k, rng, depth - 1, size) for _ in range(2)] if depth else []
+    statements = [
+        lambda t, a, b, s, y: [k.assigned(a, t + i, a[t + j] * 0.5 + s * y[t]), b, s],
+        lambda t, a, b, s, y: [k.incremented(a, t + i, b[t + j] * s), b, s + 0.1 * a[t + i]],
+        lambda t, a, b, s, y: [k.assigned(a.reshape(-1, 2), t, b[i : i + 2] * s).reshape(size), b, s],
+        lambda t, a, b, s, y: [a, k.incremented(b, slice(i, i + 3), a[j : j + 3] * b[1:4]), s],
+        lambda t, a, b, s, y: [a, k.assigned(b, t + np.array([i, j, n]), a[n : n + 3]), s * 0.5 + b[t + j]],
+        lambda t, a, b, s, y: [b, a, s],
+        lambda t, a, b, s, y: [a, a, s * b[i]],
+        lambda t, a, b, s, y: [a * 0.5 + y * b[t], b[::-1], s],
+        lambda t, a, b, s, y: [y, k.assigned(y, t, a[i]), s * 0.5 + b.reshape(2, -1)[0, t] * a[t]],
+    ]
+    nests = [
+        lambda t, *x: k.choose(t % 2 == i % 2, *inner, t, *x),
+        lambda t, *x: k.choose(t >= i, inner[0], lambda t, a, b, s, y: [a, b, s], t, *x),
+        lambda t, a, b, s, y: k.repeat(n, inner[0], [a, b, s], y),
+        lambda t, a, b, s, y: k.repeat(t, inner[1], [a, b, s], y),
+    ]
+    pool = statements + nests * depth
+    chosen = [pool[x] for x in rng.integers(0, len(pool), rng.integers(1, 4))]
+
+    def block(t, a, b, s, y):
+        for statement in chosen:
+            a, b, s = statement(t, a, b, s, y)
+        return [a, b, s]
+
+    return block
+
+
+@pytest.mark.parametrize("seed", range(6 * int(os.environ.get("TAPEWIRE_TEST_GRAPHS", "1"))))
+def test_random_loops_agree_with_numpy(seed):
+    size = (8, 64, 10_000)[seed % 3]
+
+    def model(k, count, a, b, y):
+        block = random_block(k, np.random.default_rng(seed), 1 + seed % 2, size)
+        last_a, last_b, s = k.repeat(count, block, [a * 1.5, b, y[7]], y)
+        return s + last_a[1] * last_a[2] + last_b[3] + last_a[0] * a[1]
+
+    rng = np.random.default_rng(seed)
+    point, direction = rng.uniform(-1, 1, (2, 3, size))
+    inputs = [*point.copy(), np.array(3)]
+    plain = plan_for(traced(with_gradients(lambda *x: model(Traced, x[3] if seed % 5 < 2 else 3, *x[:3]), 3), *inputs))
+    for plan in (plain, compilation.compiled(plain, exact=(lambda: plain) if seed % 7 < 3 else None)):
+        value, *gradients = run(plan, inputs)
+        assert value == pytest.approx(model(InNumpy, 3, *point), rel=1e-9)
+        assert np.sum(gradients * direction) == pytest.approx(slope_along(model, 3, point, direction), rel=1e-9)
+        np.testing.assert_array_equal(inputs[:3], point)
