@@ -81,16 +81,19 @@ class TieredPlan:
         keep the GIL from the compiler, and then be thrown away.
         """
         start, compiling_s = time.perf_counter(), _COMPILING_S + _COMPILING_STEP_S * self.plain.graph.size
-        is_long, idle_until = self.cost > compiling_s * 1e9, start + _PATIENCE * compiling_s
+        is_long = compiling_s < self.cost / 1e9 < math.inf
+        # A While may be long, but must first show that it is not brief.
+        idle_from = start if is_long else start + _HOT_S if self.cost == math.inf else math.inf
+        idle_until = idle_from + _PATIENCE * compiling_s
 
         def native_can_take_over() -> bool:
             nonlocal start
-            self._count(_HOT_S if is_long and self.cost < math.inf else time.perf_counter() - start)
+            self._count(_HOT_S if is_long else time.perf_counter() - start)
             start = time.perf_counter()
             return self._native is not None and _can_take_over(self._native, inputs, outs, budget)
 
         def is_compiling() -> bool:
-            return is_long and time.perf_counter() < idle_until and not self.settled.wait(TIME_SLICE_S)
+            return idle_from <= time.perf_counter() < idle_until and not self.settled.wait(TIME_SLICE_S)
 
         plain = _idling(self.plain.run(inputs, outs, arena, budget), is_compiling)
         results = yield from unless(plain, native_can_take_over)

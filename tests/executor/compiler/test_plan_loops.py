@@ -137,3 +137,12 @@ def test_many_like_variables_are_each_updated_in_place(make):
     assert len(plan.overwrites) <= 2 * 60
     halves = [x / 2 for x in arrays[::-1]]
     np.testing.assert_array_equal(run(plan, arrays, outs=dict(enumerate(arrays[::-1]))), halves)
+
+
+@pytest.mark.parametrize("widths", [(1, 300), (300, 1), (1, 300, 1), (1, 1, 300), (300, 1, 1)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_state_joined_to_its_boundaries_is_one_loop(widths, axis):
+    pieces = [np.moveaxis(whole_numbers(width, 3), 0, axis) for width in widths]
+    plan = native(traced(lambda *x: op("ConcatV2", *x, axis=axis)[::-1] * 2, *pieces))
+    assert len(plan.program.instructions) == 1
+    np.testing.assert_array_equal(run(plan, pieces)[0], np.concatenate(pieces, axis)[::-1] * 2)

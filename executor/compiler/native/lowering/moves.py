@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 
 from tapewire.executor.compiler.native.llvm.ir import NEAR_STRIDE
 from tapewire.executor.compiler.native.lowering.affine import Index, along, dense
@@ -12,7 +13,9 @@ from tapewire.executor.compiler.passes.loops.in_place import writes_a_part
 from tapewire.executor.ops.arrays.views import strided_index, view_index
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.ops.shapes import replaced
-from tapewire.wire.dtypes import Shape
+from tapewire.wire.dtypes import FLOAT16, Shape
+
+_LONG_AXIS = 256
 
 
 def _ranges(shape: Shape, index: tuple[slice, ...]) -> list[range]:
@@ -73,9 +76,27 @@ def _join(b: Builder, bound: BoundOp, *inputs: LazyTensor) -> LazyTensor:
     axis, shape = bound.attrs["axis"], bound.outputs[0].shape
     if bound.op.name == "Pack":
         inputs = tuple(b.reshape(x, replaced(shape, axis, 1)) for x in inputs)
+    long = [i for i, x in enumerate(inputs) if x.shape[axis] > 1]
+    if len(long) == 1 and len(inputs) <= 3 and shape[axis] >= _LONG_AXIS and inputs[0].dtype != FLOAT16:
+        return _with_boundaries(b, inputs, long[0], shape, axis)
     layout = dense(shape)
     starts = itertools.accumulate((x.shape[axis] for x in inputs), initial=0)
     return b.assemble(shape, [(x, layout.moved(i * layout.steps[axis])) for x, i in zip(inputs, starts, strict=False)])
+
+
+def _with_boundaries(b: Builder, pieces: Sequence[LazyTensor], long: int, shape: Shape, axis: int) -> LazyTensor:
+    """A long piece between single slices, as a shifted state is, stays a formula, so that it fuses.
+
+    Each condition holds all along the long piece, where the loop then needs no masks.
+    """
+    rank, length = len(shape), pieces[long].shape[axis]
+    _, joined = _embedded(b, pieces[long], shape, _ranges(shape, (*[slice(None)] * axis, slice(long, long + length))))
+    for i in reversed(range(long)):
+        is_later = b.inside(shape, along(axis, rank, offset=-i - 1), shape[axis])
+        joined = b.map("SelectV2", is_later, joined, pieces[i])
+    for end, piece in enumerate(pieces[long + 1 :], long + length):
+        joined = b.map("SelectV2", b.inside(shape, along(axis, rank), end), joined, piece)
+    return joined
 
 
 @rule("Tile", moves=True)
