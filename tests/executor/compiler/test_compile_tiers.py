@@ -11,12 +11,12 @@ import pytest
 from plans import applied, native, traced
 from support import Caller, answer, serving
 
-from tapewire.executor.compiler import policy
+from tapewire.executor.compiler import policy, tiers
 from tapewire.executor.compiler.native import compilation
 from tapewire.executor.compiler.native.llvm import jit
 from tapewire.executor.compiler.routines import fused_ops, routine_for
 from tapewire.executor.compiler.tiers import BACKGROUND
-from tapewire.executor.ir.graph_ops import bind_call, bind_while
+from tapewire.executor.ir.graph_ops import bind_call, bind_scan, bind_while
 from tapewire.executor.ops.notation import op
 from tapewire.executor.runtime.kernels import Budget, finish
 
@@ -129,6 +129,20 @@ def test_a_long_loop_moves_to_native_code_within_its_first_call():
     next(work)
     assert "NativePlan" in work.gi_yieldfrom.__qualname__
     assert finish(work) == [turns]
+
+
+def test_a_long_loop_that_idles_for_its_code_still_yields_and_ends_without_it(monkeypatch):
+    may_finish = threading.Event()
+    monkeypatch.setattr(compilation, "compiled", lambda *arguments: may_finish.wait(60) and None)
+    monkeypatch.setattr(tiers, "_COMPILING_S", 0.001)
+    zero = np.array(0)
+    bound = bind_scan(traced(lambda n: n + 1, zero), 1, 0, 10_000)
+    work = routine_for(bind_call(traced(lambda n: applied(bound, n), zero))).run([zero], [None], None, Budget(1, 0))
+    try:
+        assert [next(work), next(work)] == [None, None]
+        assert finish(work) == [10_000]
+    finally:
+        may_finish.set()
 
 
 def test_llvm_is_not_loaded_at_start():
