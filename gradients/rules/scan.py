@@ -23,6 +23,7 @@ from tapewire.gradients.transforms.graphs import (
     with_pull_back,
 )
 from tapewire.gradients.transforms.residuals import split
+from tapewire.gradients.transforms.undoing import logged_slots, undo_logs, undoing, with_log
 from tapewire.wire.dtypes import BOOL
 
 
@@ -102,17 +103,27 @@ class _Reversal:
         following, gradients = graph.outputs[: self.carries], graph.outputs[self.carries :]
         cut = range(self.carries, self.whole)
         parts = split(graph, cotangents, gradients, [primals[k] for k in self.changing], [primals[i] for i in cut])
-        saved: list[Handle] = []
+        logs = undo_logs(graph, [(k, primals[k], following[k]) for k in self.changing if primals[k] in parts.residuals])
+        undone, logged = [log.slot for log in logs], logged_slots(logs)
+        residuals = [slot for slot in parts.residuals if slot not in undone]
+        results: list[Handle] = []
         if parts.residuals:
             # The unchanged carries must be seen to be so, whatever reshapes they have been through.
             following = [slot if k in self.changing else primals[k] for k, slot in enumerate(following)]
-            forward = loop._replace(body=parts.forward(primals, following))
-            saved = dispatcher.apply(forward.bound(), inputs)[self.carries :]
+            body = parts._replace(residuals=residuals + logged).forward(primals, following)
+            results = dispatcher.apply(loop._replace(body=with_log(body, logs) if logs else body).bound(), inputs)
+        saved, log_rows = results[self.carries :][: len(residuals)], results[self.carries + len(residuals) :]
+
         read = sorted((i for i, slot in enumerate(primals) if slot in parts.read), key=lambda i: i not in cut)
-        body = parts.backward([*cotangents, *parts.residuals, *(primals[i] for i in read)], gradients)
-        rows = len(seeds) + len(saved) + sum(i in cut for i in read)
-        backward = loop._replace(body=body, carries=len(state), rows=rows, reverse=not loop.reverse)
-        return dispatcher.apply(backward.bound(), [*state, *seeds, *saved, *(inputs[i] for i in read)])
+        count = len(state)
+        slots = [*cotangents[:count], *undone, *cotangents[count:], *residuals, *(primals[i] for i in read)]
+        body = parts.backward(slots, gradients)
+        body = undoing(body, logs, count, [x.spec.row() for x in log_rows]) if logs else body
+        rows = [*log_rows, *seeds, *saved, *(inputs[i] for i in read if i in cut)]
+        backward = loop._replace(body=body, carries=count + len(logs), rows=len(rows), reverse=not loop.reverse)
+        given = [*state, *(results[log.carry] for log in logs), *rows, *(inputs[i] for i in read if i not in cut)]
+        found = dispatcher.apply(backward.bound(), given)
+        return found[:count] + found[backward.carries :]
 
 
 def _nothing(dispatcher: Dispatcher, spec: Spec) -> Cotangent:

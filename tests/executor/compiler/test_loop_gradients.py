@@ -122,6 +122,14 @@ def nested(k, count, p, h, y):
 MODELS = [recurrence, read_after_the_write, through_reshapes, in_a_branch, repeated_indices_and_slices, nested]
 
 
+def read_by_a_while(k, count, p, h, y):
+    def turn(t, h, p, y):
+        (total,) = k.repeat(t + 1, lambda j, total, h, y: [total * 0.5 + h[j] * y[j]], [p[1]], h, y)
+        return [k.assigned(h, t + 1, total * p[0])]
+
+    return k.repeat(count, turn, [h], p, y)[0][5]
+
+
 def slope_along(model, count, point, direction):
     return model(InNumpy, count, *(x + 1e-30j * d for x, d in zip(point, direction, strict=True))).imag / 1e-30
 
@@ -154,7 +162,7 @@ def test_indexed_writes_have_the_right_gradient_and_touch_only_their_part(model,
     assert all(plain.planner.routine_of(step.bound).scratch == 0 for step in loops)
 
 
-@pytest.mark.parametrize("model", [recurrence, in_a_branch, nested])
+@pytest.mark.parametrize("model", [recurrence, in_a_branch, nested, read_by_a_while])
 def test_second_derivatives_through_writes(model):
     rng = np.random.default_rng(1)
     point, direction = ([rng.normal(size=n) for n in (2, 40, 40)] for _ in range(2))
@@ -167,6 +175,22 @@ def test_second_derivatives_through_writes(model):
     ends = [[x + sign * step * d for x, d in zip(point, direction, strict=True)] for sign in (1, -1)]
     wanted = (slope_along(model, 6, ends[0], first) - slope_along(model, 6, ends[1], first)) / (2 * step)
     assert sum(g @ d for g, d in zip(gradients, direction, strict=True)) == pytest.approx(wanted, rel=1e-6)
+
+
+@either_plan
+@pytest.mark.parametrize("as_while", [False, True])
+def test_a_carry_that_is_read_whole_is_restored_and_not_stacked(make, as_while):
+    rng = np.random.default_rng(2)
+    point, direction = ([rng.normal(size=n) for n in (2, 10_000, 10_000)] for _ in range(2))
+    inputs, room = [*point, np.array(30)], 6 * point[1].nbytes
+    plan = make(
+        traced(with_gradients(lambda *x: read_by_a_while(Traced, x[3] if as_while else 30, *x[:3]), 3), *inputs)
+    )
+    assert plan.scratch < room
+    outs = [None, None, np.empty(10_000), np.empty(10_000)]
+    _, *gradients = finish(plan.run(inputs, outs, dirty(plan.scratch), Budget(1, room)))
+    found = sum(g @ d for g, d in zip(gradients, direction, strict=True))
+    assert found == pytest.approx(slope_along(read_by_a_while, 30, point, direction), rel=1e-10)
 
 
 def power(x, count):
@@ -292,6 +316,7 @@ def random_block(k, rng, depth, size):
         lambda t, a, b, s, y: [k.assigned(a.reshape(-1, 2), t, b[i : i + 2] * s).reshape(size), b, s],
         lambda t, a, b, s, y: [a, k.incremented(b, slice(i, i + 3), a[j : j + 3] * b[1:4]), s],
         lambda t, a, b, s, y: [a, k.assigned(b, t + np.array([i, j, n]), a[n : n + 3]), s * 0.5 + b[t + j]],
+        lambda t, a, b, s, y: [k.incremented(a, t + np.array([i, j]), (a * a[::-1] * y)[n] * 0.3), b, s],
         lambda t, a, b, s, y: [b, a, s],
         lambda t, a, b, s, y: [a, a, s * b[i]],
         lambda t, a, b, s, y: [a * 0.5 + y * b[t], b[::-1], s],
