@@ -89,6 +89,13 @@ class Tensor(Operand):
             raise FailedPreconditionError("a tensor's value has to be awaited: use `await tensor`.")
         return self.numpy()
 
+    def _known_value(self) -> Array | None:
+        """A trace keeps what it is told, so it may be told only what is small, uploaded and no variable's."""
+        if self._value is not None and self._value.shape == self.shape:
+            return self._value
+        session = self._session
+        return self.numpy() if session.portal is not None and not session.tracing else None
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         array = np.asarray(self._now(), dtype)
         if self._session.records(self):

@@ -171,6 +171,13 @@ class Cache(Generic[K, V]):
     def values(self) -> list[V]:
         return [entry.value for entry in list(self._entries.values())]
 
+    def items(self) -> list[tuple[K, V]]:
+        return [(key, entry.value) for key, entry in list(self._entries.items())]
+
+    def latest(self) -> V | None:
+        """The value that was used last."""
+        return max(self._entries.values(), key=lambda entry: entry.used).value if self._entries else None
+
     def uses(self) -> list[tuple[K, float]]:
         """Each key, and when it was last used."""
         return [(key, entry.used) for key, entry in list(self._entries.items())]

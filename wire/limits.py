@@ -29,6 +29,7 @@ class FixedLimits:
     max_checked_derivatives: int = _limit(250_000, "derivatives that one check compares")
     max_sparse_entries: int = _limit(100_000_000, "entries of a sparsity pattern, and links on the way to it")
     max_list_entries: int = _limit(1_000_000, "entries of one list in a formula")
+    max_shape_work_s: float = _limit(1.0, "estimated work on one value that decides a shape, such as a size or a mask")
     max_id_length: int = _limit(128, "characters in an id")
     max_csv_line_length: int = _limit(8 << 20, "characters in one line of a CSV file")
     max_checkpoint_header_bytes: int = _limit(100_000_000, "the names and functions in one checkpoint")

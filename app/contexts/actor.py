@@ -93,6 +93,8 @@ class Actor:
     def post(self, execution: Execution) -> asyncio.Future[None] | None:
         """None if its commands have all been run already; else a future for that."""
         if self.context.options.mode != "sync":
+            if self.context.awaits_value:
+                self._cancel_now(execution.request)
             return self._send(execution.steps())
         is_cancel = self._unfinished and self._cancel_now(execution.request)
         accepted = self._send(self._in_sync_mode(execution))
@@ -184,7 +186,7 @@ class Actor:
                 yield awaited
 
     def _cancel_now(self, request: CommandBatch) -> bool:
-        """In sync mode the mailbox may be waiting for the very work that a cancel is to end. False if it is none."""
+        """The mailbox may be waiting for the very work that a cancel is to end. False if it is none."""
         context = self.context
         scope = context.root if request.scope is None else context.scopes.get(request.scope)
         match request.commands:

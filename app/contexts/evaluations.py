@@ -26,7 +26,7 @@ from tapewire.wire.errors import InvalidArgumentError, TapewireError, located, s
 from tapewire.wire.json.literals import is_boolean, read_literal, read_value
 from tapewire.wire.json.parsing import as_literal
 from tapewire.wire.pauses import paced
-from tapewire.wire.replies import Evaluated, ModelOutputs
+from tapewire.wire.replies import Checked, Evaluated, ModelOutputs
 
 Question = commands.Grad | commands.FormulaGrad | commands.Check | commands.FormulaCheck
 
@@ -49,16 +49,7 @@ def start(context: ContextState, names: Names | None, command: Question) -> Invo
     ]
     wrt = tuple(dict.fromkeys(command.wrt))
     if isinstance(command, commands.Comparison):
-        wrt = wrt or tuple(name for name, x in zip(function.param_names, arguments, strict=True) if x.spec.is_float)
-        check = function.derived(GradientCheck, wrt)
-        facts = check.specialised(tuple(x.spec for x in arguments)).facts
-        return Invocation(
-            context,
-            lane,
-            function,
-            arguments,
-            one_call(check, lambda arrays: verdict(wrt, facts, arrays, command.rtol, command.atol)),
-        )
+        return Invocation(context, lane, function, arguments, functools.partial(_checked, function, wrt, command))
     along = None if command.direction is None else tuple(command.direction)
     stacked = tuple(i for i, name in enumerate(function.param_names) if name in varying) if points else ()
     if points and not stacked:
@@ -83,6 +74,19 @@ def start_call(context: ContextState, names: Names, command: commands.Grad) -> I
     return Invocation(context, Lane(context.engine), function, arguments, one_call(function, ModelOutputs))
 
 
+def _checked(
+    function: Definition, wrt: tuple[str, ...], command: commands.Comparison, run: Invocation
+) -> Stages[Checked]:
+    """With no `wrt`, it checks every float parameter that decides no shape."""
+    if not wrt:
+        readings = (yield from run.specialised(function.widened(), run.arguments)).readings
+        deciding = {i for reading in readings for i in reading.question.positions}
+        pairs = enumerate(zip(function.param_names, run.arguments, strict=True))
+        wrt = tuple(name for i, (name, x) in pairs if x.spec.is_float and i not in deciding)
+    arrays = yield from run.call(function.derived(GradientCheck, wrt))
+    return verdict(wrt, run.facts, arrays, command.rtol, command.atol)
+
+
 def _evaluated(function: Definition, wanted: Wanted, sparse: bool, run: Invocation) -> Stages[Evaluated]:
     """Masks change nothing that is finite, so the plan without them is tried first."""
     point = [x.spec.row() if i in wanted.stacked else x.spec for i, x in enumerate(run.arguments)]
@@ -100,7 +104,7 @@ def _evaluated(function: Definition, wanted: Wanted, sparse: bool, run: Invocati
         arrays = yield from run.call(function.derived(Evaluator, wanted), arguments)
         finite = function.needs_masks = _are_finite(arrays)
     reply = wanted.reply(layout.by_blocks(arrays) if layout else iter(arrays))
-    habits = function.specialised(tuple(point[: len(function.params)])).facts or []
+    habits = run.facts.warnings
     faults = [] if finite else [(yield from _explained(run, function, wanted, reply))]
     reply.warnings = faults + habits or None
     if layout is not None:
@@ -135,8 +139,7 @@ def _explained(run: Invocation, function: Definition, wanted: Wanted, reply: Eva
         flags = yield from run.call(diagnosis, arguments)
     except TapewireError:  # for want of memory, say. The answer stands without it.
         return where + fault.in_general()
-    pieces = diagnosis.specialised(tuple(x.spec for x in arguments)).facts
-    return where + diagnosis.sentence(dict(zip(pieces, flags[0].tolist() if flags else (), strict=True)))
+    return where + diagnosis.sentence(dict(zip(run.facts, flags[0].tolist() if flags else (), strict=True)))
 
 
 def _function(context: ContextState, command: Question, given: list[str]) -> Definition:

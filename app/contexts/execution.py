@@ -24,6 +24,7 @@ from tapewire.gradients.backward import Steps
 from tapewire.gradients.functions.body import releases, writes
 from tapewire.gradients.functions.interpreter.names import Refused
 from tapewire.gradients.functions.interpreter.running import run_command, tensor_infos
+from tapewire.gradients.functions.static import PendingValueError
 from tapewire.gradients.functions.table import describe
 from tapewire.wire import commands
 from tapewire.wire.dtypes import DTYPES, Array, checked_shape
@@ -114,7 +115,10 @@ class Execution:
                 yield
             try:
                 if quiet and type(command) is commands.Op and not command.fetch:
-                    run_op(command)
+                    try:
+                        run_op(command)
+                    except PendingValueError:
+                        yield from self._interpret(index, command)
                 elif type(command) is commands.Read:
                     self._read(index, command)
                 else:
@@ -183,11 +187,27 @@ class Execution:
         if type(command) is commands.Tape and command.id not in tapes.by_id:
             tapes.forget_spent(context.settings.max_tapes)
             context.settings.require("max_tapes", len(tapes.by_id) + 1, "tapes")
-        steps = run_command(self.interpreter, command, self.data(command) if type(command) is commands.Tensor else None)
-        result = yield from as_task(steps, context.engine, context.tasks, "backward pass")
+        data = self.data(command) if type(command) is commands.Tensor else None
+        while True:
+            try:
+                steps = run_command(self.interpreter, command, data)
+                result = yield from as_task(steps, context.engine, context.tasks, "backward pass")
+                break
+            except PendingValueError as pending:
+                handle = pending.handle
+            yield from self._await(handle)
         if result.infos and getattr(command, "fetch", False):
             self._fetch(index, result.infos, result.handles)
         return result.reply
+
+    def _await(self, handle: Handle) -> Steps[None]:
+        """A call's shapes depend on this tensor's value, so the mailbox waits until it is computed."""
+        self.context.awaits_value = True
+        try:
+            while handle.waiters is not None:
+                yield self.context.engine.computed(handle)
+        finally:
+            self.context.awaits_value = False
 
     def _manage(self, index: int, command: commands.Runnable) -> Any:
         """A command that concerns the context as a whole."""

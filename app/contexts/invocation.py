@@ -9,9 +9,11 @@ from tapewire.app.concurrency import Disconnect, submit, within
 from tapewire.app.contexts.state import ContextState
 from tapewire.app.turns import Job, TurnQueue, on_thread
 from tapewire.executor.ops.parallel import require_readable
+from tapewire.executor.ops.spec import Spec
 from tapewire.executor.runtime.engine import Lane
 from tapewire.executor.runtime.handles import Handle
-from tapewire.gradients.functions.tracing import Traceable, value_of
+from tapewire.gradients.functions.static import PendingValueError, from_tensors
+from tapewire.gradients.functions.tracing import ConcreteFunction, Traceable, value_of
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import TapewireError
 
@@ -39,6 +41,7 @@ class Invocation:
         self.arguments = list(arguments)
         self._captured = [value_of(context.local(capture)) for capture in function.captures]
         self._held = [x for x in self.arguments + self._captured if x.buffer is not None]
+        self.facts: Any = None
         self._results: list[Handle] = []
         self._awaited: asyncio.Future[Any] | None = None
         for handle in self._held:
@@ -51,10 +54,26 @@ class Invocation:
         self._held.append(handle)
         return handle
 
+    def specialised(
+        self, work: Traceable, arguments: Sequence[Handle | None], signature: Sequence[Spec] | None = None
+    ) -> Stages[ConcreteFunction]:
+        """The plan of `work`, which has the function's captures. It waits for any values that decide its shapes.
+
+        An argument may be None, if the `signature` is given and its value must decide nothing.
+        """
+        specs = tuple(signature or [x.spec for x in arguments if x is not None])
+        while True:
+            try:
+                return work.specialised(specs, from_tensors([*arguments, *self._captured]))
+            except PendingValueError as pending:
+                handle = pending.handle
+            yield from self._arrays([handle])
+
     def call(self, work: Traceable, arguments: Sequence[Handle] | None = None) -> Stages[list[Array]]:
-        """The results of `work`, which has the function's captures, and writes none."""
+        """The results of `work`, which writes no capture. Its plan's facts are then in `facts`."""
         arguments = self.arguments if arguments is None else arguments
-        concrete = work.specialised(tuple([x.spec for x in arguments]))
+        concrete = yield from self.specialised(work, arguments)
+        self.facts = concrete.facts
         for spec in concrete.bound.outputs if concrete.bound.attrs["graph"].parallel else ():
             require_readable("a value to answer with", spec)
         self.lane.admit(concrete.bound, [], [])

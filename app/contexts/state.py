@@ -23,8 +23,9 @@ from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.interpreter.interpreter import Interpreter
 from tapewire.gradients.functions.interpreter.names import Names, Refused
 from tapewire.gradients.functions.interpreter.replicas import ReplicaRules
+from tapewire.gradients.functions.static import Ask, from_tensors
 from tapewire.gradients.functions.table import FunctionTable
-from tapewire.gradients.functions.tracing import STREAM, Capture
+from tapewire.gradients.functions.tracing import STREAM, Capture, Traceable, value_of
 from tapewire.gradients.transforms.batching.chunks import chunk_bytes_for
 from tapewire.wire.commands import NewContext, check_id
 from tapewire.wire.dtypes import Array
@@ -101,6 +102,8 @@ class ContextState:
         self.engine = Engine(self.ledger, runner, routine_for, options.on_error == "abort", forwarding)
         # On a cluster, the Dask address of the worker that holds it.
         self.worker: str | None = None
+        # Whether the mailbox is waiting for a tensor whose value decides the shapes of a call.
+        self.awaits_value = False
         self.chunk_bytes = chunk_bytes_for(min(self.ledger.limit, pool.limit))
         define = functools.partial(definition_of, replicas=self.replicas, chunk_bytes=self.chunk_bytes)
         self.functions = FunctionTable(self.ledger, define)
@@ -206,6 +209,9 @@ class ContextState:
 
     def local(self, capture: Capture) -> Capture:
         return ResourceVariable(STREAM.name, self.draw(), trainable=False) if capture is STREAM else capture
+
+    def asking(self, function: Traceable, arguments: Sequence[Handle | None]) -> Ask:
+        return lambda question: from_tensors([*arguments, *map(value_of, function.captures)])(question)
 
     def draw(self) -> Handle:
         return Handle(KEY, new_key(), self.random.next_key())

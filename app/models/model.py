@@ -1,9 +1,11 @@
 """One model in memory."""
 
 from asyncio import Future
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any
+
+import numpy as np
 
 from tapewire.app.concurrency import Disconnect
 from tapewire.app.contexts.invocation import Invocation, invoke
@@ -12,8 +14,11 @@ from tapewire.app.storage.loading import load
 from tapewire.app.storage.reading import Contents
 from tapewire.executor.ops.parallel import ReplicasError
 from tapewire.executor.ops.spec import Spec, spec
+from tapewire.executor.runtime.handles import CONSTANT_KEY, Handle
 from tapewire.gradients.functions.definition import Definition
-from tapewire.gradients.functions.tracing import STREAM, value_of
+from tapewire.gradients.functions.static import from_tensors
+from tapewire.gradients.functions.tracing import STREAM, ConcreteFunction, value_of
+from tapewire.library.static import UnknownValueError
 from tapewire.wire.dtypes import DTYPES
 from tapewire.wire.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError, shown
 from tapewire.wire.replies import ModelInfo, ModelInput, ModelOutput
@@ -106,9 +111,25 @@ def _declared_inputs(function: Definition) -> tuple[Spec, ...]:
     return tuple(inputs)
 
 
+def _traced(function: Definition, inputs: tuple[Spec, ...]) -> ConcreteFunction:
+    """An input may decide a shape within the function, but not an output's. Two samples are taken to show that."""
+
+    def at(arguments: Sequence[Handle | None]) -> ConcreteFunction:
+        return function.specialised(inputs, from_tensors([*arguments, *map(value_of, function.captures)]))
+
+    try:
+        return at([None] * len(inputs))
+    except UnknownValueError:
+        samples = ([Handle(x, CONSTANT_KEY, np.broadcast_to(x.dtype.type(n), x.shape)) for x in inputs] for n in (1, 2))
+        first, second = map(at, samples)
+        if first.bound.outputs != second.bound.outputs:
+            raise
+        return first
+
+
 def _checked_outputs(function: Definition, inputs: tuple[Spec, ...]) -> tuple[Spec, ...]:
     """A model must give the same answer for the same inputs, or its derivatives would be of another function."""
-    call, title = function.specialised(inputs), f"the function {function.name!r}"
+    call, title = _traced(function, inputs), f"the function {function.name!r}"
     if written := call.written_variables():
         raise InvalidArgumentError(f"{title} writes the variable {written[0].name!r}, but a model never changes.")
     if STREAM in function.captures:

@@ -154,6 +154,28 @@ class Tracer:
     def admit(self, bound: BoundOp, inputs: Sequence[Handle], leaving: Sequence[Handle]) -> None:
         """Memory is checked when the graph is called."""
 
+    def value(self, handle: Handle) -> Array | None:
+        return handle.array if handle.key == CONSTANT_KEY else None
+
+    def part(self, outputs: Sequence[Handle]) -> tuple[Graph, list[Handle]]:
+        """The graph of just the steps that these tensors follow from, and the tensors that are its inputs."""
+        results = [self._slot(handle) for handle in outputs]
+        given = {self._slots[handle]: handle for handle in self._inputs + self.captured}
+        read, steps = set(results), []
+        wanted = {slot for slot in read if slot not in given and slot not in self._constants}
+        for step in reversed(self._steps):
+            pause()
+            if not wanted:
+                break
+            if not wanted.isdisjoint(step.outputs):
+                steps.append(step)
+                read.update(step.inputs)
+                wanted.difference_update(step.outputs)
+                wanted.update(slot for slot in step.inputs if slot not in given and slot not in self._constants)
+        inputs = sorted(read & given.keys())
+        constants = {slot: self._constants[slot] for slot in read & self._constants.keys()}
+        return Graph(self._specs, inputs, constants, steps[::-1], results), [given[slot] for slot in inputs]
+
     def graph(self, outputs: Sequence[Handle]) -> Graph:
         """Its inputs are the placeholders, then the captured tensors."""
         results = [self._slot(handle) for handle in outputs]

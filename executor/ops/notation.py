@@ -10,7 +10,7 @@ import numpy as np
 
 from tapewire.executor.ops.spec import Spec
 from tapewire.executor.ops.subscripts import Subscript, as_operand, checked, is_lookup, selection
-from tapewire.wire.dtypes import BOOL, INT64, DType, Shape
+from tapewire.wire.dtypes import BOOL, INT64, Array, DType, Shape
 from tapewire.wire.errors import InvalidArgumentError, shown
 from tapewire.wire.json.literals import read_value
 
@@ -32,6 +32,10 @@ class Operand:
 
     def _op(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
         raise NotImplementedError
+
+    def _known_value(self) -> Array | None:
+        """Its value, if that can be had before any op runs. `library.static` is the way to ask."""
+        return None
 
     @property
     def shape(self) -> Shape:

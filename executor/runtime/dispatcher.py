@@ -23,6 +23,9 @@ class Backend(Protocol):
 
     def admit(self, bound: BoundOp, inputs: Sequence[Handle], leaving: Sequence[Handle]) -> None: ...
 
+    def value(self, handle: Handle) -> Array | None:
+        """A tensor's value, for a shape to depend on. None if it is known only when the ops run."""
+
 
 class Recorder(Protocol):
     def record(self, bound: BoundOp, inputs: list[Handle], outputs: list[Handle]) -> None: ...
@@ -95,6 +98,9 @@ class Term(Operand):
         if binding.bound.op.multiple:
             return tuple(Term(dispatcher, handle) for handle in outputs)
         return Term(dispatcher, outputs[0])
+
+    def _known_value(self) -> Array | None:
+        return self.dispatcher.backend.value(self.handle)
 
     def full(self, spec: Spec, value: int) -> "Term":
         return Term(self.dispatcher, self.dispatcher.full(spec, value))

@@ -256,6 +256,9 @@ class Lane:
                     return [Handle(spec, new_key(), array) for spec, array in zip(bound.outputs, results, strict=True)]
         return self._queue(QueuedOp(bound, inputs, updates, self, self._epoch, routine))
 
+    def value(self, handle: Handle) -> Array | None:
+        return handle.array  # type: ignore[no-any-return]
+
     def admit(self, bound: BoundOp, inputs: Sequence[Handle], leaving: Sequence[Handle]) -> None:
         """Refuses an op whose results could not be held, given the names that go as it is queued."""
         ledger, name = self.engine.ledger, bound.op.name.lstrip("_")

@@ -61,7 +61,7 @@ class TraceScope:
     def call(self, name: str, arguments: Sequence[Any]) -> list[Term]:
         function = self.trace.function(name)
         handles = arguments_for(function, [x.handle if isinstance(x, Term) else x for x in arguments])
-        call = function.specialised(tuple(x.spec for x in handles))
+        call = self.trace.specialised(function, handles)
         return [Term(self.dispatcher, handle) for handle in call.issue(self.dispatcher, handles, self.trace)]
 
     def observe(self, node: SyntaxNode, value: Any, operands: Sequence[Any]) -> Any:

@@ -77,6 +77,9 @@ class _WrittenNumber(Operand):
         self.array = array
         self._spec = spec_of(array)
 
+    def _known_value(self) -> Array:
+        return self.array
+
     def _op(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
         binding = bind(name, [x._spec if isinstance(x, _WrittenNumber) else x for x in operands], attrs)
         arrays = {i: x.array for i, x in enumerate(operands) if isinstance(x, _WrittenNumber)}

@@ -49,14 +49,15 @@ class GradientCheck(Traceable):
                 raise InvalidArgumentError(f"there is no parameter {shown(name)} to check{suggestion(name, names)}")
         point = [plain.op("Cast", x, dtype="float64") if x.spec.is_float else x for x in trace.arguments]
         captured = trace.values()
-        call = self._function.derived(Evaluator, Wanted(self._wrt)).specialised(tuple(x.spec for x in point))
+        trace.tracer.hidden.update(trace.arguments[names.index(name)] for name in self._wrt)
+        call = trace.specialised(self._function.derived(Evaluator, Wanted(self._wrt)), point)
         value, *jacobians = call.issue(plain, point, trace)
         if (count := sum(jacobian.spec.size for jacobian in jacobians)) > FIXED.max_checked_derivatives:
             raise ResourceExhaustedError(f"{count} derivatives are past {FIXED.named('max_checked_derivatives')}.")
         results = [value]
         for name, jacobian in zip(self._wrt, jacobians, strict=True):
             results += [jacobian, *self._probe(trace, [*point, *captured], names.index(name))]
-        return results, call.facts
+        return results, call.facts.nulls
 
     def _probe(self, trace: Trace, given: list[Handle], position: int) -> list[Handle]:
         x = Term(trace.dispatcher, given[position]).reshape(-1, 1, 1)
@@ -74,11 +75,12 @@ class GradientCheck(Traceable):
                 *(h.spec for h in given[:count]),
             ],
             self.captures,
+            ask=trace.asking(self, [None, None, *given[:count]]),
         )
         row, there, *point = (Term(inner.dispatcher, handle) for handle in inner.arguments)
         here = row._op("Range", (), {"limit": x.size, "dtype": "int64"}).reshape(point[position].shape) == row
         point[position] = op("SelectV2", here, there, point[position])
-        value = single_value(inner, inner.dispatcher, self._function, [term.handle for term in point])
+        value, _ = single_value(inner, inner.dispatcher, self._function, [term.handle for term in point])
         (values,) = scan(
             trace.dispatcher,
             inner.tracer.graph([value]),

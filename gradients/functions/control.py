@@ -87,7 +87,8 @@ class IfFunction(_ControlFunction):
 
     def emit(self, trace: Trace) -> tuple[list[Handle], Any]:
         condition = _scalar_condition(trace, "If: the condition", trace.arguments[:1])
-        inner = [Trace(_specs(trace.arguments[1:]), self.captures) for _ in self._branches]
+        ask = trace.asking(self, trace.arguments[1:])
+        inner = [Trace(_specs(trace.arguments[1:]), self.captures, ask=ask) for _ in self._branches]
         results = [t.call(branch, t.arguments) for t, branch in zip(inner, self._branches, strict=True)]
         if _specs(results[0]) != _specs(results[1]):
             then, otherwise = self._branches
@@ -136,7 +137,7 @@ class WhileFunction(_ControlFunction):
         return _following(trace, condition, outputs[1 : len(given)]), None
 
     def _turn(self, trace: Trace, given: list[Handle]) -> tuple[Graph, list[Handle], list[int]]:
-        inner = Trace(_specs(given), self.captures)
+        inner = Trace(_specs(given), self.captures, ask=trace.asking(self, [None] * len(given), in_loop=True))
         carries = inner.call(self._body, inner.arguments[1:])
         _require_same_carries("While", self._body, trace.arguments, carries)
         test = self._test(inner, carries)
@@ -162,7 +163,8 @@ class ScanFunction(_ControlFunction):
                 f"Scan: after num_carry ({count}) inputs come one or more to cut along axis 0, all of one "
                 f"length; but they are {cut}."
             )
-        inner = Trace([*_specs(carries), *(x.row() for x in cut)], self.captures)
+        ask = trace.asking(self, [None] * len(trace.arguments), in_loop=True)
+        inner = Trace([*_specs(carries), *(x.row() for x in cut)], self.captures, ask=ask)
         results = inner.call(self._body, inner.arguments)
         _require_same_carries("Scan", self._body, carries, results[:count])
         body, inputs = self._loop_body(trace, inner, trace.arguments, count, results)

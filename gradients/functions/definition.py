@@ -22,6 +22,7 @@ from tapewire.gradients.functions.interpreter.running import run_command
 from tapewire.gradients.functions.tracing import STREAM, Capture, Trace, Traceable
 from tapewire.gradients.transforms.batching.chunks import MOST_CHUNK_BYTES
 from tapewire.gradients.transforms.custom import CustomRules
+from tapewire.library.static import UnknownValueError
 from tapewire.wire import commands
 from tapewire.wire.dtypes import DTYPES
 from tapewire.wire.errors import InvalidArgumentError, NotFoundError, TapewireError, located, shown, suggestion
@@ -160,6 +161,8 @@ class Definition(Traceable):
         for guess in ("float64", "float32"):
             try:
                 self.specialised(tuple(spec(DTYPES[p.dtype or guess], p.shape) for p in params))
+                return
+            except UnknownValueError:  # its shapes follow from values, which come with the call
                 return
             except TapewireError as error:
                 faults.append(error)

@@ -20,6 +20,8 @@ def draw(definition: Definition) -> str:
     """For the shapes it was last used with; before any use, for the declared ones or a guess."""
     names = {capture: name for name, capture in definition.named.items()}
     captured = [names.get(capture, getattr(capture, "name", "captured")) for capture in definition.captures]
+    if (used := definition.plans.latest()) is not None:
+        return _as_dot(definition.name, nodes_of(used.graph, definition.param_names + captured))
     failure = None
     for signature in _signatures(definition):
         try:
@@ -42,7 +44,7 @@ def _signatures(definition: Definition) -> list[Signature]:
         )
         for guess in ((), (8,), (8, 8))
     ]
-    return [*filter(None, [definition.last_signature]), *used, *guessed]
+    return [*used, *guessed]
 
 
 def nodes_of(graph: Graph, input_names: Sequence[str]) -> list[Node]:

@@ -52,8 +52,9 @@ class Wanted(NamedTuple):
 
 def single_value(
     trace: Trace, dispatcher: Dispatcher, function: Definition, arguments: Sequence[Handle], output: int | None = None
-) -> Handle:
-    call = function.specialised(tuple(x.spec for x in arguments))
+) -> tuple[Handle, Any]:
+    """With the function's facts."""
+    call = trace.specialised(function, arguments)
     if output is None and call.returns != 1:
         remedy = "; with /grad, choose one by 'output', from 0" if call.returns and function.name else ""
         raise InvalidArgumentError(
@@ -67,7 +68,7 @@ def single_value(
             "change nothing; run it with Call."
         )
     require_readable("the function's value", call.bound.outputs[output or 0])
-    return call.issue(dispatcher, arguments, trace)[output or 0]
+    return call.issue(dispatcher, arguments, trace)[output or 0], call.facts
 
 
 def source_named(trace: Trace, function: Definition, given: Mapping[str, Handle], name: str) -> Handle:
@@ -91,6 +92,14 @@ class Recorded(NamedTuple):
     sources: list[Handle]
     moved: list[Handle]
     tangents: list[Handle]
+    facts: Any
+
+
+class EvaluatorFacts(NamedTuple):
+    """Which of the gradients are null, and what the function itself warns of."""
+
+    nulls: list[bool]
+    warnings: list[str]
 
 
 def recorded(trace: Trace, function: Definition, wanted: Wanted, arguments: Sequence[Handle]) -> Recorded:
@@ -108,7 +117,9 @@ def recorded(trace: Trace, function: Definition, wanted: Wanted, arguments: Sequ
     for source in sources + moved:
         tape.watch(source)
     recording = Dispatcher(trace.tracer, [tape])
-    target = value = single_value(trace, recording, function, list(given.values()), wanted.output)
+    trace.tracer.hidden.update(sources + moved)
+    value, facts = single_value(trace, recording, function, list(given.values()), wanted.output)
+    target = value
     if wanted.weighted:
         weights = _like(plain, "output_gradient", extras[-1], value)
         target = recording.op("Sum", recording.op("Mul", weights, value))
@@ -117,13 +128,13 @@ def recorded(trace: Trace, function: Definition, wanted: Wanted, arguments: Sequ
             f"a Hessian needs a scalar value, but this one has shape {list(value.spec.shape)}; "
             "sum it, or give an output_gradient."
         )
-    return Recorded(tape, value, target, sources, moved, tangents)
+    return Recorded(tape, value, target, sources, moved, tangents, facts)
 
 
 class Evaluator(Traceable):
     """A function together with its derivatives. It takes what `recorded` does, then the arrays of any colourings.
 
-    A sparse Jacobian, or Hessian, is one result: the vector of its entries. Its facts say which gradients are null.
+    A sparse Jacobian, or Hessian, is one result: the vector of its entries.
     """
 
     def __init__(self, function: Definition, wanted: Wanted) -> None:
@@ -137,7 +148,8 @@ class Evaluator(Traceable):
     def _at_each_point(self, trace: Trace) -> tuple[list[Handle], Any]:
         stacked, given = self._wanted.stacked, [*trace.arguments, *trace.values()]
         rows = [x.spec.row() if i in stacked else x.spec for i, x in enumerate(trace.arguments)]
-        call = self._function.derived(Evaluator, self._wanted._replace(stacked=())).specialised(tuple(rows))
+        ask = trace.asking(self, [None if i in stacked else x for i, x in enumerate(trace.arguments)])
+        call = self._function.derived(Evaluator, self._wanted._replace(stacked=())).specialised(tuple(rows), ask)
         # Every point sees the same random draws, so that they are values of one function.
         body = call.graph.with_ends(call.graph.inputs, call.graph.outputs[: call.returns])
         inputs = [Batchable(x, i in stacked) for i, x in enumerate(given)]
@@ -146,7 +158,8 @@ class Evaluator(Traceable):
     def _at_one_point(self, trace: Trace) -> tuple[list[Handle], Any]:
         wanted, plain = self._wanted, trace.dispatcher
         count = len(trace.arguments) - _ARRAYS_OF_A_COLOURING * len(wanted.passes)
-        tape, value, target, sources, moved, tangents = recorded(trace, self._function, wanted, trace.arguments[:count])
+        call = recorded(trace, self._function, wanted, trace.arguments[:count])
+        tape, value, target, sources, moved, tangents, warnings = call
         results, queries = [value], []
         if wanted.passes:
             of_tape, arrays = Differentiator(plain, tape, wanted.mode, self.chunk_bytes), trace.arguments[count:]
@@ -166,7 +179,7 @@ class Evaluator(Traceable):
         answers = [query.trace(plain, self.chunk_bytes, wanted.mode) for query in queries]
         for query, found in zip(queries, answers, strict=True):
             results += [handle or plain.full(spec, 0) for handle, spec in zip(found, query.specs(), strict=True)]
-        return results, [gradient is None for found in answers[:1] for gradient in found]
+        return results, EvaluatorFacts([x is None for found in answers[:1] for x in found], warnings or [])
 
 
 def _like(dispatcher: Dispatcher, place: str, given: Handle, like: Handle) -> Handle:

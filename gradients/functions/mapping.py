@@ -36,7 +36,9 @@ class MapFunction(Traceable):
             raise InvalidArgumentError(
                 f"Map: the axes to cut along must have one length, but they have {[x.shape[0] for x in cut]}."
             )
-        call = self._function.specialised(tuple(x.handle.spec.row() if x.batched else x.handle.spec for x in inputs))
+        signature = tuple(x.handle.spec.row() if x.batched else x.handle.spec for x in inputs)
+        ask = trace.asking(self, [None if x.batched else x.handle for x in inputs])
+        call = self._function.specialised(signature, ask)
         if written := call.written_variables():
             raise InvalidArgumentError(
                 f"Map: {self._function.name!r} writes the variable {written[0].name!r}, which slices that run at once "

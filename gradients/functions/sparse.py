@@ -9,7 +9,7 @@ from tapewire.executor.ir.graph import Graph, Tracer
 from tapewire.executor.ops.spec import spec_of
 from tapewire.executor.overhead import Cache, Footprint
 from tapewire.executor.runtime.dispatcher import Dispatcher
-from tapewire.executor.runtime.handles import CONSTANT_KEY, Handle
+from tapewire.executor.runtime.handles import CONSTANT_KEY, Handle, new_key
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.evaluation import Wanted, recorded
 from tapewire.gradients.functions.tracing import STREAM, Trace, Traceable
@@ -67,6 +67,8 @@ class Differentiation(NamedTuple):
     sources: list[int]
     # For the Jacobian, and then the Hessian if that is wanted.
     allows_forward: list[bool]
+    # Tells apart the graphs of one signature, whose shapes within may follow from different values.
+    serial: int
 
     def layout(self, graph: Graph, data: Mapping[int, Array], room: int) -> Layout:
         """The slow part, which may run on any thread. It may take `room` bytes."""
@@ -100,7 +102,7 @@ class Differentiated(Traceable):
         allows_forward = [aside.allows_forward([call.target], call.sources)]
         if self._wanted.hessian:
             allows_forward.append(hessian_allows_forward(aside, call.target, call.sources))
-        return [call.target], Differentiation([positions[x] for x in call.sources], allows_forward)
+        return [call.target], Differentiation([positions[x] for x in call.sources], allows_forward, new_key())
 
     def index_data(self, graph: Graph, facts: Differentiation) -> list[int]:
         """The positions of the inputs whose values decide the patterns. Random draws never do."""
@@ -113,7 +115,7 @@ class Differentiated(Traceable):
 
 
 def fingerprint(graph: Graph, data: Mapping[int, Array]) -> Hashable:
-    """All that a layout of this function depends on."""
+    """All that a layout of this graph depends on."""
     digest = hashlib.sha256()
     for array in data.values():
         for chunk in byte_chunks(array):

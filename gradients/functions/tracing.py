@@ -5,12 +5,12 @@ further inputs of its graph, and the new values of those it writes are further o
 and a call writes all its variables or none.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from tapewire.executor.compiler.passes.stable.stabilizer import Stabilizer
-from tapewire.executor.ir.graph import CACHED, Graph, Tracer
+from tapewire.executor.ir.graph import CACHED, Graph
 from tapewire.executor.ir.graph_ops import bind_call
 from tapewire.executor.ops.random import KEY, NEXT_DRAW
 from tapewire.executor.ops.record import BoundOp
@@ -19,10 +19,11 @@ from tapewire.executor.overhead import Cache
 from tapewire.executor.runtime.dispatcher import Dispatcher
 from tapewire.executor.runtime.handles import Handle, ResourceVariable, new_key
 from tapewire.executor.runtime.runs import Updates
+from tapewire.gradients.functions.static import Ask, AskingTracer, Question, Reading, read
 from tapewire.gradients.transforms.batching.chunks import MOST_CHUNK_BYTES
 from tapewire.gradients.transforms.custom import CustomRules
 from tapewire.wire.dtypes import Array
-from tapewire.wire.errors import FailedPreconditionError, NotFoundError, shown
+from tapewire.wire.errors import FailedPreconditionError, NotFoundError, TapewireError, shown
 
 Capture: TypeAlias = Handle | ResourceVariable
 Signature: TypeAlias = tuple[Spec, ...]
@@ -49,6 +50,9 @@ class Environment(Protocol):
     def draw(self) -> Handle:
         """The next key of the random stream."""
 
+    def asking(self, function: "Traceable", arguments: Sequence[Handle | None]) -> Ask:
+        """What answers the function's questions, for a call on these arguments. None is one that is not known."""
+
     def adopt(self, array: Array) -> Handle: ...
 
     def captured_keys(self) -> Iterable[int]:
@@ -60,8 +64,27 @@ class Environment(Protocol):
     def require(self, what: str, nbytes: int, leaving: Sequence[Handle]) -> None: ...
 
 
+class _Interview:
+    """Puts a trace's questions to its caller, and keeps the answers. It begins with those that were had `ahead`."""
+
+    def __init__(self, ask: Ask | None, ahead: Sequence[Reading]) -> None:
+        self.readings: list[Reading] = []
+        # Of the trace's inputs. The random stream has none, as its draws never decide a shape.
+        self.positions: dict[Handle, int] = {}
+        self._ask, self._ahead = ask, ahead
+
+    def __call__(self, graph: Graph, inputs: Sequence[Handle]) -> Array | None:
+        if not all(x in self.positions for x in inputs):
+            return None
+        count, question = len(self.readings), Question(graph, [self.positions[x] for x in inputs])
+        self.readings.append(self._ahead[count] if count < len(self._ahead) else read(self._ask, question))
+        if isinstance(answer := self.readings[-1].answer, TapewireError):
+            raise answer.with_fields()
+        return answer
+
+
 class Trace:
-    """A graph under construction, with a stand-in for each capture."""
+    """A graph under construction, with a stand-in for each capture. `ask` gives the values that decide shapes."""
 
     def __init__(
         self,
@@ -69,9 +92,12 @@ class Trace:
         captures: Sequence[Capture],
         functions: Mapping[str, "Traceable"] | None = None,
         chunk_bytes: int = MOST_CHUNK_BYTES,
+        ask: Ask | None = None,
+        ahead: Sequence[Reading] = (),
     ) -> None:
         self.chunk_bytes = chunk_bytes
-        self.tracer = Tracer()
+        self._interview = _Interview(ask, ahead)
+        self.tracer = AskingTracer(self._interview)
         self.dispatcher = Dispatcher(self.tracer)
         # For a function's own ops, as its caller wrote them.
         self.stabilizer = Stabilizer(self.tracer)
@@ -84,6 +110,22 @@ class Trace:
             else first
             for capture, first in self._first.items()
         }
+        inputs = enumerate([*self.arguments, *self._first.values()])
+        self._interview.positions = {x: i for i, x in inputs if x is not self._first.get(STREAM)}
+
+    def asking(self, function: "Traceable", arguments: Sequence[Handle | None], in_loop: bool = False) -> Ask:
+        """In a loop, a variable may have another value at each turn."""
+
+        def ask(question: Question) -> Array | None:
+            captures = map(self.local, function.captures)
+            inputs = [*arguments, *(None if in_loop and type(x) is ResourceVariable else value_of(x) for x in captures)]
+            known = [x for i in question.positions if (x := inputs[i]) is not None]
+            return self.tracer.result(question.graph, known) if len(known) == len(question.positions) else None
+
+        return ask
+
+    def specialised(self, function: "Traceable", arguments: Sequence[Handle]) -> "ConcreteFunction":
+        return function.specialised(tuple(x.spec for x in arguments), self.asking(function, arguments))
 
     def function(self, name: str) -> "Traceable":
         if name not in self._functions:
@@ -126,10 +168,11 @@ class Trace:
         written, values = self.written(), self.values()
         graph = self.tracer.graph([*results, *(values[i] for i in written)])
         updates = tuple((len(self.arguments) + i, len(results) + k) for k, i in enumerate(written))
-        return ConcreteFunction(bind_call(graph, custom), list(self._first), len(results), written, updates, facts)
+        bound, readings = bind_call(graph, custom), self._interview.readings
+        return ConcreteFunction(bound, list(self._first), len(results), written, updates, facts, readings)
 
     def call(self, function: "Traceable", arguments: Sequence[Handle]) -> list[Handle]:
-        return function.specialised(tuple(x.spec for x in arguments)).issue(self.dispatcher, arguments, self)
+        return self.specialised(function, arguments).issue(self.dispatcher, arguments, self)
 
 
 def value_of(capture: Capture) -> Handle:
@@ -147,6 +190,8 @@ class ConcreteFunction(NamedTuple):
     updates: Updates
     # Whatever else the tracing found out.
     facts: Any = None
+    # The values that decided its shapes. It holds for no others.
+    readings: Sequence[Reading] = ()
 
     @property
     def graph(self) -> Graph:
@@ -175,6 +220,13 @@ class ConcreteFunction(NamedTuple):
         return outputs[: self.returns]
 
 
+class _Variant(NamedTuple):
+    """Tells apart the plans of one signature that were traced with different answers."""
+
+    signature: Signature
+    serial: int
+
+
 class Traceable:
     """A function, or something made of functions. A subclass says how to `emit` its ops; this caches their graphs."""
 
@@ -187,8 +239,8 @@ class Traceable:
         self.functions: dict[str, Traceable] = {}
         # Whether it, or a function that it calls, is written for replicas: it has a collective or a mirrored variable.
         self.collective = any(isinstance(capture, ResourceVariable) and capture.mirrored for capture in captures)
-        self.plans: Cache[Signature, ConcreteFunction] = Cache(_PLANS_PER_FUNCTION)
-        self.last_signature: Signature | None = None
+        # By signature; or, for those that have readings, by a `_Variant`.
+        self.plans: Cache[Hashable, ConcreteFunction] = Cache(_PLANS_PER_FUNCTION)
         # The captures' keys when the plans were made. A variable's changes with `trainable`, as a plan's tapes must.
         self._keys = [capture.key for capture in self.captures]
         # The loops, branches and evaluations that are built on this function.
@@ -216,16 +268,35 @@ class Traceable:
         found: T = self.uses.get(key) or self.uses.add(key, kind(self, *arguments))
         return found
 
-    def specialised(self, signature: Signature) -> ConcreteFunction:
+    def specialised(self, signature: Signature, ask: Ask | None = None) -> ConcreteFunction:
+        """Without `ask`, no input's value is known."""
         if (keys := [capture.key for capture in self.captures]) != self._keys:
             self.plans.forget()
             self._keys, self.plans = keys, Cache(_PLANS_PER_FUNCTION)
         plans = self.plans  # the keys may change while the trace is paused
-        if (found := plans.get(signature)) is None:
-            trace = Trace(signature, self.captures, self.functions, self.chunk_bytes)
+        readings: list[Reading] = []
+        if (found := plans.get(signature) or _agreeing(plans, signature, ask, readings)) is None:
+            trace = Trace(signature, self.captures, self.functions, self.chunk_bytes, ask, readings)
             with closing(trace.stabilizer):
                 results, facts = self.emit(trace)
-            found = plans.add(signature, trace.finish(results, self.custom_rules(len(results)), facts))
+            found = trace.finish(results, self.custom_rules(len(results)), facts)
+            found = plans.add(_Variant(signature, new_key()) if found.readings else signature, found)
             found.graph.notes[CACHED] = True
-        self.last_signature = signature
         return found
+
+
+def _agreeing(
+    plans: Cache[Hashable, ConcreteFunction], signature: Signature, ask: Ask | None, readings: list[Reading]
+) -> ConcreteFunction | None:
+    """The plan whose questions all get the same answers again. What is asked on the way is added to `readings`.
+
+    Tracing is deterministic, so the plans that have had the same answers so far ask the same question next.
+    """
+    left = [(key, plan) for key, plan in plans.items() if type(key) is _Variant and key.signature == signature]
+    while left:
+        (key, first), asked = left[0], len(readings)
+        if asked == len(first.readings):
+            return plans.get(key) or first
+        readings.append(read(ask, first.readings[asked].question))
+        left = [(key, plan) for key, plan in left if plan.readings[asked].agrees(readings[-1])]
+    return None

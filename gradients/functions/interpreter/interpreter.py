@@ -142,7 +142,8 @@ class Interpreter:
     def _call(self, command: commands.Op, op: OpDef, inputs: list[Any]) -> Results:
         function = callee(op, command.attrs or {}, self.environment.function)
         arguments = arguments_for(function, inputs)
-        call = function.specialised(self.replicas.signature(function, inputs, arguments))
+        signature = self.replicas.signature(function, inputs, arguments)
+        call = function.specialised(signature, self.environment.asking(function, arguments))
         self.replicas.check(self.names, command, call.bound, call.bound.outputs[: call.returns], call.captures)
         ids = self.names.for_outputs(command.outputs, call.returns, op.name)
         self.admit(call.bound, [], ids, command.release, call.written_variables)
