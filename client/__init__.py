@@ -25,6 +25,7 @@ from tapewire.client.tensor import Tensor, Variable
 from tapewire.client.tracing.control_flow import cond, scan, while_loop
 from tapewire.client.tracing.custom_gradients import custom_gradient
 from tapewire.client.tracing.function import Function
+from tapewire.client.tracing.solvers import integrate, minimize, ode, root
 from tapewire.client.transforms.batching import vmap
 from tapewire.client.transforms.checkpoints import checkpoint
 from tapewire.client.transforms.custom_tangents import custom_jvp
@@ -54,7 +55,7 @@ __all__ = [
     "Momentum", "NetworkError", "NotFoundError", "PermissionDeniedError", "ResourceExhaustedError", "Tape",
     "TapewireError", "Tensor", "UnauthenticatedError", "UnavailableError", "UnimplementedError", "Variable",
     "all_reduce", "checkpoint", "cond", "connect", "connect_blocking", "custom_gradient", "custom_jvp", "grad",
-    "hessian", "jacfwd", "jacrev", "jvp", "ops", "replicate", "scan", "shards", "value_and_grad", "vjp", "vmap",
-    "while_loop",
+    "hessian", "integrate", "jacfwd", "jacrev", "jvp", "minimize", "ode", "ops", "replicate", "root", "scan", "shards",
+    "value_and_grad", "vjp", "vmap", "while_loop",
 ]  # fmt: skip
 __all__ += functions.__all__

@@ -45,6 +45,7 @@ REFERENCE_GROUPS = {
         *("grad", "value_and_grad", "jvp", "vjp", "jacfwd", "jacrev", "hessian"),
         *("vmap", "custom_jvp", "checkpoint"),
     ],
+    "Solving equations": ["ode", "root", "minimize", "integrate"],
     "Training": ["SGD", "Momentum", "Adam"],
     "Working across replicas": ["replicate", "all_reduce", "shards"],
 }

@@ -4,10 +4,14 @@ Their shapes depend on the functions they name, so these records only describe t
 into one of the graph ops in `executor.ir.graph_ops`.
 """
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from tapewire.executor.ops import attrs
+from tapewire.executor.ops.parallel import require_readable
 from tapewire.executor.ops.record import Role, define
+from tapewire.executor.ops.spec import Spec
+from tapewire.wire.dtypes import FLOAT32, FLOAT64, DType, Shape
 from tapewire.wire.errors import InvalidArgumentError
 
 
@@ -17,6 +21,29 @@ def _needs_tracing(*_: Any, **__: Any) -> NoReturn:
 
 def _control(name: str, doc: str, inputs: dict[str, Role], **op_attrs: attrs.Attr) -> str:
     return define(name, doc, inputs, _needs_tracing, _needs_tracing, attrs=op_attrs, multiple=True).name
+
+
+def _solver(name: str, doc: str, inputs: str, **op_attrs: attrs.Attr) -> str:
+    doc = f"{doc} The inputs are {inputs}, then any further arguments of `function`."
+    return _control(name, doc, {"*inputs": Role.FREE}, function=attrs.FUNCTION, **op_attrs)
+
+
+def solver_dtype(*starts: Spec) -> DType:
+    """What a solver computes in."""
+    require_readable("a solver's argument", *starts)
+    return FLOAT32 if all(x.is_float and x.dtype.itemsize <= 4 for x in starts) else FLOAT64
+
+
+def solver_result(name: str, results: Sequence[Spec], wanted: Shape | None) -> Shape:
+    """The shape that a solver takes its function's results to have. Several stand for a list, and one for a scalar."""
+    shapes = {x.shape for x in results}
+    if len(shapes) == 1:
+        found = (*[len(results)] * (len(results) > 1), *results[0].shape)
+        if wanted is None or found == wanted or {found, wanted} == {(), (1,)}:
+            return found if wanted is None else wanted
+    given = " and ".join(str(list(x.shape)) for x in results) or "nothing"
+    what = "one tensor" if wanted is None else f"shape {list(wanted)}" if wanted else "a scalar"
+    raise InvalidArgumentError(f"{name}: its function must give {what}, but it gives {given}.")
 
 
 CONTROL_OPS = frozenset(
@@ -52,5 +79,16 @@ CONTROL_OPS = frozenset(
             function=attrs.FUNCTION,
             in_axes=attrs.BOUNDS.optional(),
         ),
+        _solver(
+            "Ode",
+            "Solves y' = function(t, y) from y0 at the first time, and gives a row for each time.",
+            "y0 and the times",
+            rtol=attrs.NUMBER.optional(1e-8),
+            atol=attrs.NUMBER.optional(1e-10),
+            stiff=attrs.FLAG,
+        ),
+        _solver("Root", "The x near x0 where function(x) = 0.", "x0"),
+        _solver("Minimize", "The x near x0 where the scalar function(x) is least.", "x0"),
+        _solver("Integrate", "The integral of `function` between two limits, which may be infinite.", "the limits"),
     ]
 )

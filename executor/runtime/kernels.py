@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from tapewire.executor.ops.arrays.views import RequirementError
 from tapewire.executor.ops.record import BoundOp, Part, View
 from tapewire.executor.ops.spec import Spec
 from tapewire.executor.runtime.buffers import Pool
@@ -150,7 +151,9 @@ def failure(bound: BoundOp, error: Exception) -> TapewireError:
     """What a kernel raised, naming its op. A routine's error already names the op inside it."""
     name = bound.op.name.lstrip("_")
     if isinstance(error, TapewireError):
-        return error.with_fields() if bound.op.runs_graphs else error.within(name)
+        return (
+            error.with_fields() if bound.op.runs_graphs or isinstance(error, RequirementError) else error.within(name)
+        )
     if isinstance(error, MemoryError):
         return ResourceExhaustedError(f"{name}: the machine has no memory left for it.")
     return InternalError(f"{name}: the kernel raised {type(error).__name__}: {error}")

@@ -91,7 +91,10 @@ def _assign(names: str, pattern: Pattern) -> None:
     PATTERNS.update(dict.fromkeys(names.split(), pattern))
 
 
-_assign("Identity BroadcastTo Fill Neg Cast CheckNumerics AddN _After _Ldexp _NanIfInfinite", Elementwise(Hazard.NONE))
+_assign(
+    "Identity BroadcastTo Fill Neg Cast CheckNumerics AddN _After _Require _Ldexp _NanIfInfinite",
+    Elementwise(Hazard.NONE),
+)
 _assign("Abs Square Sin Cos Atan Tanh Sigmoid Softplus Erf Erfc Elu FloorMod", Elementwise())
 _assign("_TanhSlope _OneMinusSquare _LogCosh", Elementwise())
 _assign("Exp Expm1 Sinh Cosh", Elementwise(Hazard.OVERFLOW))

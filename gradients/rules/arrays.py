@@ -109,6 +109,7 @@ define("GatherV2", lambda g, y, bound: AddInto(lambda total: op("_ScatterAdd", t
 define("UnsortedSegmentSum", _segment_sum, None)
 
 define("_After", lambda g: g, None)
+define("_Require", lambda g: g, None)
 define("_SliceAdd", lambda g: g, lambda g, bound: op("StridedSlice", g, **bound.attrs))
 define("_ScatterAdd", lambda g: g, None, lambda g, y, bound: op("GatherV2", g, y, **bound.attrs))
 define("_ScatterUpdate", _not_overwritten, None, _written_last)

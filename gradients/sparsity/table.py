@@ -17,7 +17,7 @@ _assign("_AlreadyMasked", families.piecewise_linear)
 _assign("Abs Relu Relu6 LeakyRelu Maximum Minimum ClipByValue SelectV2 FloorMod", families.piecewise_linear)
 _assign("Mul _Weighted", families.with_couples((0, 1)))
 _assign("RealDiv DivNoNan Xlogy", families.with_couples((0, 1), (1, 1)))
-_assign("Identity IdentityN CheckNumerics ReluGrad _After", families.passes_through)
+_assign("Identity IdentityN CheckNumerics ReluGrad _After _Require", families.passes_through)
 _assign(" ".join(name for name, record in OPS.items() if record.updates), families.passes_through)
 
 _assign("Reshape ExpandDims Squeeze Transpose ReverseV2 Slice StridedSlice", families.moves)

@@ -6,9 +6,18 @@ Each takes the frame, which starts with a header and a table of addresses, and t
 from collections.abc import Sequence
 
 from tapewire.executor.compiler.native import teams
-from tapewire.executor.compiler.native.llvm.entry import HEADER_BYTES, RESUME_AT
+from tapewire.executor.compiler.native.llvm.entry import HEADER_BYTES, RESUME_AT, UNMET_AT
 from tapewire.executor.compiler.native.llvm.ir import IrFunction, Module, Value
-from tapewire.executor.compiler.native.loops import DONE, FAILED, Address, EmitScope, EntryFunction, LoopEmitter, Stop
+from tapewire.executor.compiler.native.loops import (
+    DONE,
+    FAILED,
+    Address,
+    EmitScope,
+    EntryFunction,
+    LoopEmitter,
+    Stop,
+    Unmet,
+)
 from tapewire.executor.compiler.native.nests.emitter import NestEmitter
 from tapewire.executor.compiler.native.nests.instructions import (
     Assertion,
@@ -23,7 +32,7 @@ from tapewire.executor.compiler.native.nests.nest import Nest
 from tapewire.executor.compiler.native.pacing import yield_gil
 from tapewire.executor.compiler.plans.layout import aligned
 from tapewire.executor.ir.graph_ops import IF, LOOP
-from tapewire.wire.dtypes import BOOL, INT64
+from tapewire.wire.dtypes import BOOL, FLOAT64, INT64
 
 
 class Driver:
@@ -99,7 +108,7 @@ class Driver:
                 with code.loop(0, instruction.kernel.chunks) as chunk:
                     self._launch(instruction, scope, chunk)
             elif isinstance(instruction, Assertion):
-                code.leave_if(code.load(self._address(instruction.flag, scope)(), BOOL), f"i64 {FAILED}")
+                self._assert(instruction, scope)
             elif isinstance(instruction, Copy):
                 target, source = Pointer(instruction.writes[0]), instruction.source
                 self._function.copy(self._address(target, scope), self._address(source, scope), target.buffer.nbytes)
@@ -113,6 +122,13 @@ class Driver:
                 else:
                     entry = next(self._unused_entries) if instruction.bound.op is LOOP else None
                     LoopEmitter(self._function, instruction, inner, entry).emit(self._emit)
+
+    def _assert(self, assertion: Assertion, scope: EmitScope) -> None:
+        code, status = self._code, FAILED
+        if assertion.message is not None and assertion.at is not None:
+            code.store(code.at("%p0", UNMET_AT), code.load(self._address(assertion.at, scope)(), FLOAT64))
+            status = self._function.status(Unmet(assertion.message))
+        code.leave_if(code.load(self._address(assertion.flag, scope)(), BOOL), f"i64 {status}")
 
     def _launch(self, launch: Launch, scope: EmitScope, chunk: Value) -> None:
         module, kernel = self._module, launch.kernel

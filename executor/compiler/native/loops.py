@@ -33,6 +33,12 @@ class TooMany(NamedTuple):
     limit: int
 
 
+class Unmet(NamedTuple):
+    """A `_Require` has failed. Its number is in the frame's header."""
+
+    message: str
+
+
 class StacksFull(NamedTuple):
     """A loop needs a longer block for its stacks. It goes on once its entry in the frame has one."""
 
@@ -41,7 +47,7 @@ class StacksFull(NamedTuple):
     entry: int
 
 
-Stop = TooMany | StacksFull
+Stop = TooMany | Unmet | StacksFull
 
 
 class EmitScope(NamedTuple):

@@ -14,7 +14,7 @@ from tapewire.executor.compiler.native.driver import Driver
 from tapewire.executor.compiler.native.host import TargetCpu
 from tapewire.executor.compiler.native.llvm import entry, jit
 from tapewire.executor.compiler.native.llvm.ir import Module
-from tapewire.executor.compiler.native.loops import FAILED, PAUSED, STOPPED, Stop, TooMany
+from tapewire.executor.compiler.native.loops import FAILED, PAUSED, STOPPED, Stop, TooMany, Unmet
 from tapewire.executor.compiler.native.lowering.tensors import Allocation, LazyTensor
 from tapewire.executor.compiler.native.nests.instructions import (
     ControlFlow,
@@ -26,6 +26,7 @@ from tapewire.executor.compiler.plans.loops import too_many_iterations
 from tapewire.executor.compiler.plans.plan import Plan
 from tapewire.executor.compiler.plans.stacks import Stacks, with_stacks
 from tapewire.executor.ir.graph_ops import IF, LOOP
+from tapewire.executor.ops.arrays.views import unmet
 from tapewire.executor.ops.record import INLINE_COST
 from tapewire.executor.ops.spec import LARGE_BYTES
 from tapewire.executor.overhead import Footprint
@@ -189,6 +190,8 @@ class NativePlan:
 def _attend(stop: Stop, frame: int, stacks: Stacks) -> None:
     if isinstance(stop, TooMany):
         raise too_many_iterations(stop.limit)
+    if isinstance(stop, Unmet):
+        raise unmet(stop.message, ctypes.c_double.from_address(frame + entry.UNMET_AT).value)
     numbers = _StacksEntry.from_address(frame + stop.entry)
     numbers[0], numbers[1] = stacks.grown(numbers[0], stop.record, numbers[2])
 

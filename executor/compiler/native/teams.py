@@ -41,7 +41,8 @@ def chunks_of(instruction: Instruction) -> int:
 
 def suits_a_team(instruction: Instruction) -> bool:
     is_brief = chunks_of(instruction) > 1 or instruction.cost <= _MOST_ALONE_COST
-    return isinstance(instruction, Launch | Assertion | Copy) and is_brief
+    only_fails = isinstance(instruction, Assertion) and instruction.message is None
+    return (isinstance(instruction, Launch | Copy) or only_fails) and is_brief
 
 
 def is_shared(run: Sequence[Instruction]) -> bool:

@@ -7,7 +7,7 @@ from tapewire.executor.compiler.native.host import TargetCpu
 from tapewire.executor.compiler.native.lowering import indexed, linalg, matmul, powers, sequences, softmax  # noqa: F401
 from tapewire.executor.compiler.native.lowering.affine import dense, squeezed
 from tapewire.executor.compiler.native.lowering.builder import BARRIER, CHECK, Builder
-from tapewire.executor.compiler.native.lowering.rules import lower
+from tapewire.executor.compiler.native.lowering.rules import Requirement, lower
 from tapewire.executor.compiler.native.lowering.tensors import Allocation, Kind, LazyTensor, PartialWrite, Task, Write
 from tapewire.executor.compiler.native.nests.fusion import Group, fuse
 from tapewire.executor.compiler.native.nests.instructions import (
@@ -130,6 +130,8 @@ class Translator:
             return []
         if task.what is CHECK:
             return [Assertion(reads, writes, pointers[0])]
+        if isinstance(task.what, Requirement):
+            return [Assertion(reads, writes, pointers[0], task.what.message, pointers[1])]
         if isinstance(task.what, Procedure):
             return [Launch(reads, writes, task.what, [*pointers, *map(Pointer, writes)], [names[task.origin]])]
         if isinstance(task.what, BoundOp):

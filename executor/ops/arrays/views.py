@@ -19,6 +19,14 @@ from tapewire.wire.errors import InvalidArgumentError
 Bounds = tuple[int | None, ...]
 
 
+class RequirementError(InvalidArgumentError):
+    """What `_Require` raises. Its message names its own cause, so no op's name goes before it."""
+
+
+def unmet(message: str, at: float) -> RequirementError:
+    return RequirementError(message.replace("{}", f"{at:.10g}"))
+
+
 def _same(x: Any, *_: Any, **__: Any) -> Any:
     return x
 
@@ -32,6 +40,12 @@ def _check_numerics(x: Array, message: str) -> Array:
     if x.size and not (math.isfinite(x.min()) and math.isfinite(x.max())):
         found = [word for word, test in (("NaN", np.isnan), ("Infinity", np.isinf)) if test(x).any()]
         raise InvalidArgumentError(f"{message[:400]}: the tensor had {' and '.join(found)} values.")
+    return x
+
+
+def _require(x: Array, ok: Array, at: Array, message: str) -> Array:
+    if not ok.all():
+        raise unmet(message, np.broadcast_to(at, ok.shape)[~ok].min())
     return x
 
 
@@ -155,6 +169,14 @@ _alias(
     attrs={"message": attrs.TEXT.optional("check failed")},
     dtypes=floats,
     cost=per_element(0.5),
+    may_fail=True,
+)
+_alias(
+    "_Require",
+    "x, if `ok` holds everywhere. Else it fails with `message`, in which {} stands for the least `at` where not.",
+    {"x": Role.FREE, "ok": Role.CONDITION, "at": Role.FREE},
+    _require,
+    attrs={"message": attrs.TEXT},
     may_fail=True,
 )
 _reshaping(

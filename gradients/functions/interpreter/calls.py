@@ -1,4 +1,4 @@
-"""Resolves a Call, If, While, Scan or Map command to a function and its arguments."""
+"""Resolves a command of an op that runs functions, such as Call or While, to one function and its arguments."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +12,7 @@ from tapewire.executor.ops.spec import spec_of
 from tapewire.executor.runtime.handles import CONSTANT_KEY, Handle
 from tapewire.gradients.functions.control import IfFunction, ScanFunction, WhileFunction
 from tapewire.gradients.functions.mapping import MapFunction
+from tapewire.gradients.functions.solving import SOLVERS, SolverFunction
 from tapewire.gradients.functions.tracing import Traceable
 from tapewire.wire.dtypes import BOOL, DTYPES
 from tapewire.wire.errors import TapewireError
@@ -37,6 +38,8 @@ def callee(op: OpDef, raw_attrs: Mapping[str, Any], find: Callable[[str], Tracea
     first: Traceable = parts[0]
     if op.name == "Call":
         return first
+    if op.name in SOLVERS:
+        return first.derived(SolverFunction, op.name, *parts[1:])
     return first.derived(_BUILT_ON_FUNCTIONS[op.name], *parts[1:])
 
 

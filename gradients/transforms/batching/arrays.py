@@ -27,6 +27,11 @@ def _passed(call: BatchedOp) -> list[Batchable]:
     return [Batchable(y.handle, batched) for y, batched in pairs]
 
 
+@rule("_Require")
+def _require(call: BatchedOp) -> list[Batchable]:
+    return [Batchable(call.again(call.inputs[0], call.stacked(1), call.stacked(2)).handle, call.batched[0])]
+
+
 @rule("Shape Size Rank ZerosLike OnesLike")
 def _from_spec(call: BatchedOp) -> list[Batchable]:
     return [Batchable(call.again(call.inputs[0].full(call.bound.inputs[0], 0)).handle, False)]

@@ -12,6 +12,8 @@ from tapewire.wire.dtypes import INT32, INT64
 
 # The frame's header: where a paused loop goes on, and, in a cache line of its own, what a team of threads shares.
 RESUME_AT = 0
+# The number that a failed `_Require` reports.
+UNMET_AT = 8
 NEXT_CHUNK, CHUNKS_DONE, TEAM_STATUS = 64, 72, 80
 HEADER_BYTES = 128
 # A block needs this many more bytes than its frame, which starts at its first aligned address.

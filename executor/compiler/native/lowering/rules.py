@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from tapewire.executor.compiler.native.llvm.elementwise import FORMULAS
 from tapewire.executor.compiler.native.lowering.builder import Builder
@@ -161,6 +161,22 @@ def _extreme(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
 @rule("CheckNumerics")
 def _check_numerics(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
     b.refuse(b.map("LogicalNot", b.map("IsFinite", x)))
+    return x
+
+
+class Requirement(NamedTuple):
+    """A task that fails with its message. To run a solver again in the plain plan for that would take too long."""
+
+    message: str
+
+
+@rule("_Require", moves=True)
+def _require(b: Builder, bound: BoundOp, x: LazyTensor, ok: LazyTensor, at: LazyTensor) -> LazyTensor:
+    wrong, axes = b.map("LogicalNot", ok), range(len(ok.shape))
+    if ok.size > 1:
+        at = b.reduce("Minimum", b.map("SelectV2", wrong, b.broadcast(at, ok.shape), math.inf), axes)
+        wrong = b.reduce("Maximum", wrong, axes)
+    b.task(Requirement(bound.attrs["message"]), [wrong, at], [], risky=True)
     return x
 
 

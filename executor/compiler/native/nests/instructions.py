@@ -50,6 +50,9 @@ class Assertion(_Instruction):
     """Fails if the bool is true."""
 
     flag: Pointer
+    # For a `_Require`, which says why by itself: its message, and the number that goes in it.
+    message: str | None = None
+    at: Pointer | None = None
     cost = 1.0
 
 
