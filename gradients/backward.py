@@ -40,7 +40,10 @@ def run_through(steps: Steps[T]) -> T:
 def find_path(
     entries: Sequence[Entry], targets: Iterable[int], sources: Iterable[int], check: bool = True
 ) -> Steps[Path]:
-    """The entries between the sources and the targets. With `check`, it refuses a path that no gradient could take."""
+    """The entries between the sources and the targets. It refuses a path that no gradient could take.
+
+    Rules that trace a graph to find that out do so only with `check`. A pass that spends no tape can fail on its way.
+    """
     live = set(sources)
     path: Path = []
     needs_care = False
@@ -61,7 +64,7 @@ def find_path(
     reached = upstream([step.entry for step in path], targets)
     path = [step for step in path if not reached.isdisjoint(step.entry.outputs)]
     for step in path:
-        if check and step.entry.rule.may_refuse:
+        if step.entry.rule.may_refuse and (check or step.entry.rule.rule is None):
             step.entry.rule.check([key in reached for key in step.entry.outputs], step.needs)
     return path
 
@@ -154,7 +157,7 @@ def cotangents(
     totals = Totals(dispatcher)
     for key, seed in seeds:
         totals.seed(key, seed)
-    path = run_through(find_path(entries, [key for key, _ in seeds], sources))
+    path = run_through(find_path(entries, [key for key, _ in seeds], sources, check=False))
     run_through(walk(path, totals, sources, mode, past_pole))
     found = {key: cotangent for key in sources if (cotangent := totals.cotangent(key))}
     totals.close()

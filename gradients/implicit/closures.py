@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from tapewire.executor.compiler.passes.simplify import simplified
 from tapewire.executor.ir.graph import Graph, Tracer
 from tapewire.executor.ir.graph_ops import bind_call, bind_while
 from tapewire.executor.ops.control import solver_result
@@ -13,9 +14,11 @@ from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.ops.spec import Spec
 from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.executor.runtime.handles import Handle
-from tapewire.gradients.masks.algebra import Cotangent, Tangent
+from tapewire.gradients.backward import given
+from tapewire.gradients.masks.algebra import Cotangent
 from tapewire.gradients.masks.step import GradientRequest, Hazard, Mode, TangentRequest
 from tapewire.gradients.transforms.batching.chunks import MOST_CHUNK_BYTES
+from tapewire.gradients.transforms.bodies import inlined
 from tapewire.gradients.transforms.custom import CustomRule, CustomRules, Flags
 from tapewire.gradients.transforms.graphs import PartialGraph, pull_back, replayed
 from tapewire.gradients.transforms.jacobians import Differentiator
@@ -51,9 +54,10 @@ def closure_of(
         results = call(graph, *inputs)
         found = solver_result(name, specs_of(results), shape)
         whole = op("Pack", *results) if len(results) > 1 else results[0]
-        return [whole.astype(arguments[-1].dtype).reshape(found)]
+        dtype = arguments[-1].dtype
+        return [(whole if whole.dtype == dtype else whole.astype(dtype)).reshape(found)]
 
-    return traced(conformed, graph.input_specs), [Term(dispatcher, x) for x in captured]
+    return inlined(traced(conformed, graph.input_specs)), [Term(dispatcher, x) for x in captured]
 
 
 def specs_of(terms: Iterable[Term]) -> list[Spec]:
@@ -76,6 +80,12 @@ def call(graph: Graph, *inputs: Term) -> list[Any]:
     return issue(bind_call(graph), *inputs)
 
 
+def undifferentiated(function: Callable[..., Iterable[Term]], *inputs: Term) -> list[Any]:
+    """The function's results, with no derivatives. It is one op to the transforms, which need not trace it again."""
+    graph = simplified(traced(function, specs_of(inputs)))
+    return issue(bind_call(graph, CustomRules()), *(op("StopGradient", x) for x in inputs))
+
+
 def constant(beside: Term, value: Any, dtype: Any = FLOAT64) -> Any:
     return beside._op("Identity", ({"value": value, "dtype": str(dtype)},), None)
 
@@ -83,7 +93,7 @@ def constant(beside: Term, value: Any, dtype: Any = FLOAT64) -> Any:
 def repeat(turn: Callable[..., State], state: State, fixed: Terms) -> State:
     """Replaces a named tuple of terms by `turn(state, *fixed)`, while its first field is true."""
     kind, count = type(state), len(state)
-    body = traced(lambda *given: turn(kind(*given[:count]), *given[count:]), specs_of([*state, *fixed]))
+    body = traced(lambda *xs: turn(kind(*xs[:count]), *xs[count:]), specs_of([*state, *fixed]))
     return kind(*issue(bind_while(body, _UNLIMITED), *state, *fixed)[:count])
 
 
@@ -105,8 +115,8 @@ def linearised(graph: Graph, inputs: Terms, positions: Sequence[int]) -> list[An
     """A graph's one result, then its Jacobian for each of these inputs."""
     dispatcher = inputs[0].dispatcher
     watched = [i in positions for i in range(len(inputs))]
-    tape, given, (result,) = replayed(_tracer(dispatcher), graph, [x.handle for x in inputs], watched)
-    sources = [given[i] for i in positions]
+    tape, known, (result,) = replayed(_tracer(dispatcher), graph, [x.handle for x in inputs], watched)
+    sources = [known[i] for i in positions]
     blocks = Differentiator(dispatcher, tape, Mode.MASKED, MOST_CHUNK_BYTES).jacobian(result, sources, "auto")
     zeros = (x.spec.with_shape(result.spec.shape + x.spec.shape) for x in sources)
     found = [block or dispatcher.full(spec, 0) for block, spec in zip(blocks, zeros, strict=True)]
@@ -120,11 +130,11 @@ def vjp(graph: Graph, inputs: Terms, gradient: Term, needs: Sequence[bool]) -> l
     return [g and Term(dispatcher, g.value.handle) for g in found]
 
 
-def jvp(graph: Graph, inputs: Terms, tangents: MaybeTerms) -> tuple[list[Any], list[Any]]:
+def jvp(graph: Graph, inputs: Terms, tangents: MaybeTerms, mode: Mode = Mode.MASKED) -> tuple[list[Any], list[Any]]:
     """The graph's results, and their tangents. A tangent's zeros stand still."""
     dispatcher = inputs[0].dispatcher
-    ts = [None if t is None else Tangent(t, t != 0) for t in tangents]
-    request = TangentRequest.of(ts, [t is not None for t in ts], Mode.MASKED, Hazard.NONE)
+    ts = [None if t is None else given(dispatcher, t.handle, mode) for t in tangents]
+    request = TangentRequest.of(ts, [t is not None for t in ts], mode, Hazard.NONE)
     results, found = push_forward(_tracer(dispatcher), graph, [x.handle for x in inputs], ts, request)
     moved = [t.value.handle if t else dispatcher.full(y.spec, 0) for t, y in zip(found, results, strict=True)]
     return [Term(dispatcher, y) for y in results], [Term(dispatcher, t) for t in moved]

@@ -23,7 +23,7 @@ class Progress(NamedTuple):
 
     def after(self, ratio: Any, order: int, longest: Any) -> tuple[Any, "Progress"]:
         """Whether a step is accepted whose error is `ratio` times the tolerance, and where that leaves the march."""
-        ratio, step = op("StopGradient", ratio).astype("float64"), self.step
+        ratio, step = ratio.astype("float64"), self.step
         accepted = ratio <= 1
         factor = op("ClipByValue", _SAFETY * ratio ** (-1 / order), _MOST_SHRINKING, _MOST_GROWTH)
         length = step * choose(op("IsNan", ratio), _MOST_SHRINKING, factor)

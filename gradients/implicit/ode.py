@@ -32,11 +32,14 @@ from tapewire.gradients.implicit.closures import (
     required,
     specs_of,
     traced,
+    undifferentiated,
     vjp,
 )
 from tapewire.gradients.implicit.marching import Progress, error_ratio
 from tapewire.gradients.implicit.steppers import EXPLICIT, STIFF
+from tapewire.gradients.masks.step import Mode
 from tapewire.gradients.transforms.batching.batcher import batched_graph
+from tapewire.gradients.transforms.bodies import inlined
 from tapewire.gradients.transforms.custom import Flags
 from tapewire.wire.errors import InvalidArgumentError
 from tapewire.wire.limits import FIXED
@@ -96,7 +99,7 @@ class _Problem:
         self._f, self._options, self._name = f, options, name
         self._method = STIFF if options.stiff else EXPLICIT
         time, y, *params = f.input_specs
-        self._step = traced(functools.partial(self._method.step, f), [time, y, time, *params])
+        self._step = inlined(traced(functools.partial(self._method.step, f), [time, y, time, *params]))
 
     def solution(self, probed: Flags) -> Graph:
         """Its steps also suit the derivatives for the inputs that are `probed`."""
@@ -170,25 +173,31 @@ class _Problem:
         return [y, last.probe, choose(unit > 0, last.length * unit, h), last.steps - 1, y]
 
     def _try_step(self, probed: Flags, state: _March, start: Term, width: Term, longest: Term, *others: Term) -> _March:
-        params, directions = others[: len(probed) - 2], iter(others[len(probed) - 2 :])
-        progress, (rtol, atol, _) = Progress(state.done, state.length), self._options
+        progress, params = Progress(state.done, state.length), others[: len(probed) - 2]
         t, h = start + width * progress.done.astype(width.dtype), width * progress.step.astype(width.dtype)
-        inputs = [t, state.y, h, *params]
+        judged = undifferentiated(functools.partial(self._judge, probed), t, h, longest, *state, *others)
+        accepted, following = judged[0], _March._make(judged[1:])
+        return following._replace(y=choose(accepted, call(self._step, t, state.y, h, *params)[0], state.y))
+
+    def _judge(self, probed: Flags, t: Term, h: Term, longest: Term, *rest: Term) -> list[Term]:
+        """Whether the step is accepted, and the next state but for y. A plan shares the step with `_try_step`."""
+        count, (rtol, atol, _) = len(_March._fields), self._options
+        state, params = _March._make(rest[:count]), rest[count : count + len(probed) - 2]
+        inputs, probe = [t, state.y, h, *params], state.probe
         y, error = call(self._step, *inputs)
         ratio = error_ratio(error, y, lambda size: atol + rtol * op("Maximum", size, abs(state.y)))
-        probe = state.probe
         if any(probed):
+            directions = iter(rest[count + len(params) :])
             tangents = [None, probe, None, *(next(directions) if here else None for here in probed[2:])]
-            _, (probe, error) = jvp(self._step, [op("StopGradient", x) for x in inputs], tangents)
-            probe = op("StopGradient", probe)
+            _, (probe, error) = jvp(self._step, inputs, tangents, Mode.UNMASKED)
             size = op("Maximum", abs(probe), abs(state.probe))
             missed = error_ratio(error, size, lambda size: atol + rtol * (size + _PROBE_FLOOR * op("Max", size)))
-            # A derivative that is not finite is an answer, and no reason to fail.
-            ratio = op("Maximum", ratio, choose(op("IsFinite", missed), missed, 0))
-        accepted, progress = progress.after(ratio, self._method.order, longest)
+            # An infinite slope is no reason to fail. The probe goes on as if that step had not moved it.
+            is_finite = op("IsFinite", missed)
+            ratio, probe = op("Maximum", ratio, choose(is_finite, missed, 0)), choose(is_finite, probe, state.probe)
+        accepted, progress = Progress(state.done, state.length).after(ratio, self._method.order, longest)
         running = progress.can_go_on & (state.steps + 1 < FIXED.max_ode_steps)
-        y, probe = choose(accepted, y, state.y), choose(accepted, probe, state.probe)
-        return _March(running, y, probe, *progress, state.steps + 1)
+        return [accepted, *_March(running, state.y, choose(accepted, probe, state.probe), *progress, state.steps + 1)]
 
 
 def _direction(x: Term) -> Any:

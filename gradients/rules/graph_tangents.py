@@ -88,7 +88,7 @@ def _counted(ts: Tangents, inputs: Sequence[Term], bound: BoundOp, request: Tang
     dispatcher, floats = inputs[0].dispatcher, [spec.is_float for spec in bound.outputs]
     present = floats + [here and request.mode is Mode.MASKED for here in floats]
 
-    @functools.lru_cache(_REMEMBERED_COUNTS)
+    @functools.lru_cache(_REMEMBERED_COUNTS, typed=True)
     def family(turns: int) -> Graph:
         return filled(tangent_graph(bound.attrs["family"](turns), _past_first(request)), bound.outputs, present)
 

@@ -131,7 +131,7 @@ def _counted_gradient(
 ) -> MaybeCotangents:
     present = _every_needed(request)
 
-    @functools.lru_cache(_REMEMBERED_COUNTS)
+    @functools.lru_cache(_REMEMBERED_COUNTS, typed=True)
     def gradient(turns: int) -> Graph:
         graph = family(turns)
         return filled(gradient_graph(graph, request), graph.input_specs, present)

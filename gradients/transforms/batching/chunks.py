@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tapewire.executor.compiler.passes.simplify import simplified
 from tapewire.executor.ir.graph import Graph, subgraphs
-from tapewire.executor.ir.graph_ops import COUNTED, IF, bind_call
+from tapewire.executor.ir.graph_ops import COUNTED, IF, LOOPS, TURNS, bind_call, loop_of
 from tapewire.executor.ops.notes import cached_in_notes
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.dispatcher import Dispatcher, Term
@@ -53,6 +53,8 @@ def mapped(dispatcher: Dispatcher, graph: Graph, inputs: Sequence[Batchable], ch
 
 def _chunk_length(graph: Graph, batched: Flags, size: int, chunk_bytes: int) -> int:
     """A divisor of `size` if one will do. A shorter last chunk costs a second graph, and a copy of the results."""
+    if size * _slice_bytes(graph, batched) <= chunk_bytes:  # even with the work that a plan will drop
+        return size
     most = min(size, chunk_bytes // max(_slice_bytes(simplified(graph), batched), 1))
     divisor = next((n for n in paced(range(most, 0, -1)) if size % n == 0), 1)
     copy_fits = size * sum(spec.nbytes for spec in graph.output_specs) <= 4 * chunk_bytes
@@ -61,7 +63,7 @@ def _chunk_length(graph: Graph, batched: Flags, size: int, chunk_bytes: int) -> 
 
 @cached_in_notes
 def _slice_bytes(graph: Graph, batched: Flags) -> int:
-    """About the most that one slice's intermediates take at once, in a simplified graph."""
+    """About the most that one slice's intermediates take at once."""
     own = {slot for slot, here in zip(graph.inputs, batched, strict=True) if here}
     last_reader = {slot: i for i, step in enumerate(paced(graph.steps)) for slot in step.inputs}
     alive: dict[int, int] = {}
@@ -69,7 +71,8 @@ def _slice_bytes(graph: Graph, batched: Flags) -> int:
     for i, (bound, reads, writes) in enumerate(paced(graph.steps)):
         if not own.isdisjoint(reads):
             own.update(writes)
-            total += sum(alive.setdefault(slot, graph.specs[slot].nbytes) for slot in writes)
+            turns = _LIKELY_TURNS if bound.attrs.get("length") is TURNS else 1
+            total += sum(alive.setdefault(slot, turns * graph.specs[slot].nbytes) for slot in writes)
             peak = max(peak, total + _inner_bytes(bound, tuple(slot in own for slot in reads)))
             total -= sum(alive.pop(slot, 0) for slot in reads if last_reader[slot] == i)
     return peak
@@ -77,11 +80,10 @@ def _slice_bytes(graph: Graph, batched: Flags) -> int:
 
 def _inner_bytes(bound: BoundOp, batched: Flags) -> int:
     if bound.op is COUNTED:
-        inner = simplified(bound.attrs["family"](_LIKELY_TURNS))
-        return 0 if batched[0] else _slice_bytes(inner, batched[1:])
+        return _slice_bytes(bound.attrs["family"](TURNS), batched[1:])
     if bound.op is IF:
-        return max(_slice_bytes(simplified(branch), batched[1:]) for branch in subgraphs(bound))
-    for body in subgraphs(bound):  # any carry may become batched
-        carries = bound.attrs.get("carries", len(body.outputs))
-        return _slice_bytes(simplified(body), (True,) * carries + batched[carries:])
-    return 0
+        batched = batched[1:]
+    elif bound.op in LOOPS:  # any carry may become batched
+        carries = loop_of(bound).carries
+        batched = (True,) * carries + batched[carries:]
+    return max((_slice_bytes(inner, batched) for inner in subgraphs(bound)), default=0)

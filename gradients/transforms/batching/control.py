@@ -168,7 +168,9 @@ def _counted(call: BatchedOp) -> Any:
     if call.batched[0]:
         return None
     family, batched, size, every = call.attrs["family"], call.batched[1:], call.size, (True,) * len(call.bound.outputs)
-    counted = bind_counted(
-        functools.lru_cache(_REMEMBERED_COUNTS)(lambda n: batched_graph(family(n), batched, size, every).graph)
-    )
-    return _issued(call, counted, call.inputs, every)
+
+    @functools.lru_cache(_REMEMBERED_COUNTS, typed=True)
+    def for_batch(turns: int) -> Graph:
+        return batched_graph(family(turns), batched, size, every).graph
+
+    return _issued(call, bind_counted(for_batch), call.inputs, every)

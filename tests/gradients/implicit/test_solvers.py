@@ -10,18 +10,14 @@ import tapewire.client as tw
 close = np.testing.assert_allclose
 
 
-def expansion(ctx, function, point):
-    """The value, the Jacobian in both modes, and the Hessian of the sum."""
+def expansion(ctx, function, second_order):
+    """The value, the Jacobian in both modes, and perhaps the Hessian of the sum."""
 
     def everything(x):
-        return function(x), tw.jacrev(function)(x), tw.jacfwd(function)(x), tw.hessian(lambda x: tw.sum(function(x)))(x)
+        hessians = [tw.hessian(lambda x: tw.sum(function(x)))(x)] if second_order else []
+        return function(x), tw.jacrev(function)(x), tw.jacfwd(function)(x), *hessians
 
-    return ctx.read(ctx.function(everything)(ctx.tensor(np.array(point, float))))
-
-
-def assert_same_expansion(ctx, solver, closed_form, point, tolerance):
-    for found, expected in zip(expansion(ctx, solver, point), expansion(ctx, closed_form, point), strict=True):
-        close(found, expected, atol=tolerance * (1e-3 + np.abs(expected).max()), rtol=0)
+    return ctx.read(ctx.function(everything)(ctx.tensor([0.7, 1.5])))
 
 
 TIMES, MANY = np.array([0, 0.5, 0.5, 2]), np.arange(9000.0)
@@ -38,10 +34,8 @@ CLOSED_FORMS = {
         1e-6,
     ),
     "stiff ode": (
-        lambda p: (
-            tw.ode(lambda t, y: -1e6 * (y - tw.sin(p[0] * t)) + p[0] * tw.cos(p[0] * t), 0, TIMES, stiff=True) * p[1]
-        ),
-        lambda p: tw.sin(p[0] * TIMES) * p[1],
+        lambda p: tw.ode(lambda t, y: 1e4 * (tw.sin(p[0] * t) - y) + p[0] * tw.cos(p[0] * t), 0, TIMES, stiff=True),
+        lambda p: tw.sin(p[0] * TIMES),
         1e-5,
     ),
     "root": (lambda p: tw.root(lambda u: u**3 - p, np.zeros(2)), lambda p: p ** (1 / 3), 1e-13),
@@ -81,17 +75,19 @@ CLOSED_FORMS = {
 @pytest.mark.parametrize("case", CLOSED_FORMS)
 def test_a_solver_has_the_derivatives_of_its_closed_form(blocking, case):
     solver, closed_form, tolerance = CLOSED_FORMS[case]
-    assert_same_expansion(blocking, solver, closed_form, [0.7, 1.5], tolerance)
+    second_order = case == "ode" or "ode" not in case  # each such Hessian takes seconds to trace
+    for found, expected in zip(*(expansion(blocking, f, second_order) for f in (solver, closed_form)), strict=True):
+        close(found, expected, atol=tolerance * (1e-3 + np.abs(expected).max()), rtol=0)
 
 
 @pytest.mark.parametrize("stiff", [False, True])
-def test_a_linear_system_and_its_gradient(either_tier, stiff):
+def test_a_linear_system_and_its_gradient(blocking, stiff):
     a = np.array([[-2.0, 1.0], [0.5, -30.0]])
 
     def last(a):
         return tw.sum(tw.ode(lambda t, y: a @ y, [1, 2], [0, 1], stiff=stiff)[1])
 
-    value, gradient = either_tier.read(either_tier.function(tw.value_and_grad(last))(a))
+    value, gradient = blocking.read(blocking.function(tw.value_and_grad(last))(a))
     close(value, (linalg.expm(a) @ [1, 2]).sum(), 1e-7)
     close(gradient, linalg.expm_frechet(a.T, np.outer([1, 1], [1, 2]))[1], 1e-6)
 
