@@ -89,29 +89,15 @@ def scan(ctx, steps):
     return _value_and_gradient(ctx.value_and_grad(final), ctx.tensor(inputs.vector(4, "float64")))
 
 
-def _library(ctx):
-    def by_tape(method):
-        def transform(function):
-            def derivative(x, *data):
-                with ctx.tape(x) as tape:
-                    y = function(x, *data)
-                return getattr(tape, method)(y, x)
-
-            return derivative
-
-        return transform
-
+def _library():
     own = {
         "power_series": lambda x, t: t[:, None] ** np.arange(len(x)) @ x,
         "cholesky": tw.ops.Cholesky,
         "solve": tw.ops.MatrixSolve,
         "solve_lower": tw.ops.MatrixTriangularSolve,
         "while_loop": lambda test, step, state: tw.while_loop(lambda *s: test(s), lambda *s: step(s), state),
-        "value_and_grad": ctx.value_and_grad,
-        "grad": by_tape("gradient"),
-        "grad_through_while": by_tape("gradient"),
-        "jacobian": by_tape("jacobian"),
-        "hessian": by_tape("hessian"),
+        "grad_through_while": tw.grad,
+        "jacobian": tw.jacfwd,
     }
     return types.SimpleNamespace(**vars(tw) | own)
 
@@ -121,7 +107,7 @@ def _leaves(tree):
 
 
 def problem(ctx, name, size):
-    function, *arrays = problems.find(name)(_library(ctx), size)
+    function, *arrays = problems.find(name)(_library(), size)
     traced = ctx.function(function)
     arguments = [tuple(map(ctx.tensor, x)) if isinstance(x, tuple) else ctx.tensor(x) for x in arrays]
 

@@ -34,6 +34,9 @@ _PER_CALL_S = 0.001
 # About how long compiling takes. A loop waits for its code for up to `_PATIENCE` times that.
 _COMPILING_S, _COMPILING_STEP_S = 0.08, 0.0004
 _PATIENCE = 6
+# Each failed check adds 1 to a score, which decays whenever the code without masks is chosen. So it passes the limit if
+# about a third of the recent calls failed. The code with masks is then chosen so many times, before the other is again.
+_MISS_DECAY, _MOST_MISSES, _EXACT_CHOICES = 0.98, 8, 400
 _NO_ROOM_PENALTY_S = 5.0
 _IDLE_S = 5.0
 _COMPILING_STEP_BYTES = 2000
@@ -49,7 +52,7 @@ class TieredPlan:
         """If `hopeful`, its native code leaves the masks out. The calls that need them warm up a plan of their own."""
         self.plain = plain
         self._hopeful = hopeful
-        self._exact: TieredPlan | None = None
+        self._exact: _ExactTier | None = None
         self.cost, self.scratch, self.temporaries = plain.cost, plain.scratch, plain.temporaries
         self.overwrites, self.simple = plain.overwrites, plain.simple
         self._native: NativePlan | None = None
@@ -63,7 +66,7 @@ class TieredPlan:
         if not self._offered and policy.current_mode() == "always":
             self._offered = True
             self.compile(only_if_faster=False)
-        return (self._exact and self._exact._native) or self._native or self
+        return (self._exact and self._exact.if_often_needed()) or self._native or self
 
     def fused_ops(self) -> list[list[str]]:
         return self._native.fused_ops() if self._native else []
@@ -119,8 +122,8 @@ class TieredPlan:
             # Native code is a luxury: no other plan is evicted for it, and no op refused.
             with OVERHEAD.if_spare(_COMPILING_STEP_BYTES * self.plain.graph.size):
                 if self._hopeful and has_guards(self.plain.graph) and _has_room_to_run_twice(self.plain):
-                    self._exact = TieredPlan(self.plain, hopeful=False)
-                exact = self._exact.current if self._exact else None
+                    self._exact = _ExactTier(TieredPlan(self.plain, hopeful=False))
+                exact = self._exact.after_a_miss if self._exact else None
                 self._native = compilation.compiled(self.plain, only_if_faster, None, exact)
         except (jit.NoRoomError, ResourceExhaustedError):
             self._spent_s, self._offered = -_NO_ROOM_PENALTY_S, not only_if_faster
@@ -128,6 +131,29 @@ class TieredPlan:
             _log.debug("a plan of %d steps is not compiled: %s", len(self.plain.graph.steps), reason)
         except Exception:
             _log.exception("a plan of %d steps failed to compile", len(self.plain.graph.steps))
+
+
+class _ExactTier:
+    """A graph's plans with their masks, and how often they have been needed of late."""
+
+    def __init__(self, tiers: TieredPlan) -> None:
+        self._tiers = tiers
+        self._misses = 0.0
+        self._choices_left = 0
+
+    def after_a_miss(self) -> Routine:
+        """What to run for a call in which a check failed."""
+        self._misses += 1
+        if self._misses > _MOST_MISSES:
+            self._choices_left = _EXACT_CHOICES
+        return self._tiers.current()
+
+    def if_often_needed(self) -> Routine | None:
+        if self._choices_left > 0 and self._tiers._native is not None:
+            self._choices_left -= 1
+            return self._tiers._native
+        self._misses *= _MISS_DECAY
+        return None
 
 
 def _idling(work: Work[list[Array]], idle: Callable[[], bool]) -> Work[list[Array]]:

@@ -18,6 +18,7 @@ from tapewire.executor.overhead import Footprint
 from tapewire.executor.resident import give_back_freed
 from tapewire.executor.runtime.buffers import Buffer, Ledger
 from tapewire.executor.runtime.handles import CONSTANT_KEY, Handle, new_key
+from tapewire.executor.runtime.inline import Attemptable, InlineCalls
 from tapewire.executor.runtime.kernels import Budget, Routine, aliases_input, finish
 from tapewire.executor.runtime.peers import Peers
 from tapewire.executor.runtime.runner import Runner
@@ -71,6 +72,7 @@ class Engine:
         self.peers: Peers | None = None
         # While it is, no run starts and none is counted as finished, so no buffer changes hands.
         self.frozen = False
+        self.inline = InlineCalls(ledger, runner.loop_allowance)
         self._runner = runner
         # The keys of small tensors that queued ops have counted lately, as a loop reads the same ones again.
         self._counted: LRUCache[int, None] = LRUCache(1024)
@@ -142,6 +144,8 @@ class Engine:
 
     def pump(self) -> None:
         """Starts what can start. Ownership is judged now, so a release after an op still lets it forward."""
+        if self.inline.in_use and not self.frozen:
+            self.inline.release()
         if not self.scheduler.pending or self.frozen:
             return
         while self._returned:
@@ -237,6 +241,8 @@ class Lane:
     def apply(self, bound: BoundOp, inputs: list[Handle], updates: Updates = ()) -> list[Handle]:
         """Runs a small op whose inputs are ready, and queues any other."""
         routine = self.engine.routine_for(bound) if bound.op.runs_graphs else None
+        if isinstance(routine, Attemptable) and self.engine.inline.allowance.covers(routine.inline_s):
+            return self._attempt(bound, inputs, updates, routine)
         is_small = bound.quick if routine is None else routine.simple and routine.cost < INLINE_COST
         if is_small and (self._gate is None or (self._gate.waiters is None and self._gate.error is None)):
             arrays = []
@@ -258,6 +264,25 @@ class Lane:
 
     def value(self, handle: Handle) -> Array | None:
         return handle.array  # type: ignore[no-any-return]
+
+    def _attempt(self, bound: BoundOp, inputs: list[Handle], updates: Updates, routine: Routine) -> list[Handle]:
+        """Runs brief native code at once, if nothing stands in its way. A large variable is updated by the queue."""
+        assert isinstance(routine, Attemptable)
+        engine, needed = self.engine, routine.scratch + sum([x.nbytes for x in bound.outputs if x.large])
+        arrays = [x.array for x in inputs if x.waiters is None and x.error is None and x.dense]
+        is_ready = len(arrays) == len(inputs) and not (updates and any(inputs[i].buffer for i, _ in updates))
+        is_open = self._gate is None or (self._gate.waiters is None and self._gate.error is None)
+        has_room = not needed or (engine.ledger.has_room(needed) and engine.scheduler.leaves_room(needed))
+        start, is_tried = time.perf_counter_ns(), is_ready and is_open and has_room
+        if is_tried and (results := engine.inline.attempt(bound, routine, arrays)) is not None:
+            engine.kernels_run += 1
+            if not routine.simple:
+                engine.timeline.add("kernels", bound.op.name, start, inputs=bound.inputs[:8])
+            return results
+        node = QueuedOp(bound, inputs, updates, self, self._epoch, routine)
+        if is_tried:  # what follows a failed check is slow, and is for a kernel thread
+            node.cost = max(node.cost, INLINE_COST)
+        return self._queue(node)
 
     def admit(self, bound: BoundOp, inputs: Sequence[Handle], leaving: Sequence[Handle]) -> None:
         """Refuses an op whose results could not be held, given the names that go as it is queued."""

@@ -11,6 +11,7 @@ import numpy as np
 import threadpoolctl
 
 from tapewire.executor.ops.record import Part
+from tapewire.executor.runtime.inline import LoopAllowance
 from tapewire.executor.runtime.kernels import Work
 from tapewire.executor.runtime.peers import Wakeup
 
@@ -61,6 +62,8 @@ class Runner:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        # For the work that is kept from them.
+        self.loop_allowance = LoopAllowance()
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._counting = threading.Lock()
         BLAS.enter()

@@ -19,8 +19,6 @@ from tapewire.wire.dtypes import BOOL, INT64
 
 # What a function returns. From STOPPED on, it is that plus the position of a `Stop` in the driver's list.
 DONE, PAUSED, FAILED, STOPPED = range(4)
-# A loop returns to Python after about this many nanoseconds, so that it can be cancelled.
-_FUEL = 2_000_000
 _REGISTER_BYTES = 32
 
 # Emits the code for an address. None is kept in a register, as a resumed loop would not have it.
@@ -66,7 +64,8 @@ class EntryFunction:
 
     def __init__(self, code: IrFunction, stops: list[Stop]) -> None:
         self.code = code
-        self.fuel = Cell(code.constant(_FUEL))
+        # A loop returns to Python after about this many nanoseconds, so that it can be cancelled.
+        self.fuel = Cell(Value(code, "%p1", INT64))
         # The labels at which it can be resumed. The frame names one by its position, from 1.
         self.resumes: list[str] = []
         self._stops = stops

@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import itertools
+import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,6 +33,7 @@ from tapewire.executor.ops.record import INLINE_COST
 from tapewire.executor.ops.spec import LARGE_BYTES
 from tapewire.executor.overhead import Footprint
 from tapewire.executor.runtime.buffers import aligned_bytes
+from tapewire.executor.runtime.inline import PASS_S, Attemptable
 from tapewire.executor.runtime.kernels import (
     BETWEEN_KERNELS,
     TIME_SLICE_S,
@@ -42,6 +45,7 @@ from tapewire.executor.runtime.kernels import (
     failure,
     finish,
     part_count,
+    unless,
 )
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import InternalError, InvalidArgumentError
@@ -52,10 +56,15 @@ _ENTRY_COST = 2_000
 # LLVM takes more than twice as long for a function that is twice as long.
 _MAX_RUN = 400
 _MAX_OWN_BLOCK = 4 * LARGE_BYTES
+# Past this, what threads can share is quicker on them than on the event loop.
+_MOST_SHAREABLE_INLINE_S = 0.0006
+# On the event loop, loops look at the clock more often.
+_ATTEMPT_FUEL = entry.FUEL // 4
+_TIMES_KEPT = 4
 _StacksEntry = ctypes.c_int64 * 3
 
 
-class NativePlan:
+class NativePlan(Attemptable):
     """A `Routine` that runs a graph as machine code, in stages that Python starts one after another.
 
     It owns the loaded code, and runs the `fallback` in its place if a check fails. `TieredPlan` calls it.
@@ -100,6 +109,10 @@ class NativePlan:
         self.simple = not large and self._block_bytes <= _MAX_OWN_BLOCK and self.cost < INLINE_COST
         alone = len(stages) == 1 and program.wholly_native and not (teams.is_shared(stages[0]) or self._keeps_stacks)
         self._only_stage = addresses[0] if alone else None
+        self._is_shareable = any(shared for _, _, shared in self._stages)
+        self._times: deque[float] = deque(maxlen=_TIMES_KEPT)
+        # A While may be brief, which it costs little to find out.
+        self._note_time(PASS_S / 2 if self.cost == math.inf else self.cost / 1e9)
 
     def fused_ops(self) -> list[list[str]]:
         return self.program.fused_ops()
@@ -114,14 +127,44 @@ class NativePlan:
             return finish(self.run(inputs, results, block, Budget(1, 0)))
         return results
 
-    def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
-        if self._keeps_stacks:
-            return with_stacks(functools.partial(self._run, inputs, outs, arena), budget)
-        return self._run(inputs, outs, arena, budget)
+    def attempt(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> list[Array] | None:
+        start, (results, block) = time.perf_counter(), self._memory_for(outs, arena)
+        if self._only_stage is not None and self.cost < _ATTEMPT_FUEL:
+            passed = not self._start(block, inputs, results, self._only_stage)[1]
+        else:
+            work = self._stages_on(inputs, results, block, _ATTEMPT_FUEL, budget)
+            passed = bool(finish(unless(work, lambda: time.perf_counter() > start + TIME_SLICE_S, keep_inputs=False)))
+        self._note_time(time.perf_counter() - start)
+        return results if passed else None
 
-    def _run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
+    def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
+        start, (results, block) = time.perf_counter(), self._memory_for(outs, arena)
+        if (yield from self._stages_on(inputs, results, block, entry.FUEL, budget)):
+            self._note_time((time.perf_counter() - start) * (budget.threads if self._is_shareable else 1))
+            return results
+        return (yield from self._run_plainly(inputs, results, budget))
+
+    def _note_time(self, seconds: float) -> None:
+        """The shortest of the last few calls counts, since any of them may have been interrupted."""
+        self._times.append(seconds)
+        best_s = min(self._times)
+        suits = self.program.wholly_native and not (self._is_shareable and best_s > _MOST_SHAREABLE_INLINE_S)
+        self.inline_s = best_s if suits else math.inf
+
+    def _memory_for(self, outs: Outs, arena: Array | None) -> tuple[list[Array], Array]:
         results = [np.empty(*result) if out is None else out for result, out in zip(self._results, outs, strict=True)]
-        block = arena if self.scratch and arena is not None else np.empty(self._block_bytes, np.uint8)
+        return results, arena if self.scratch and arena is not None else np.empty(self._block_bytes, np.uint8)
+
+    def _stages_on(
+        self, inputs: Sequence[Array], results: list[Array], block: Array, fuel: int, budget: Budget
+    ) -> Work[bool]:
+        """Whether all its checks passed."""
+        run = functools.partial(self._run_stages, inputs, results, block, fuel)
+        return with_stacks(run, budget) if self._keeps_stacks else run(budget)
+
+    def _run_stages(
+        self, inputs: Sequence[Array], results: list[Array], block: Array, fuel: int, budget: Budget
+    ) -> Work[bool]:
         inputs, frame = self._start(block, inputs, results, None)
         if frame == entry.REFUSED:
             raise InternalError(f"a plan for {list(self.graph.input_specs)} was given arrays of other sizes.")
@@ -153,16 +196,14 @@ class NativePlan:
                     yield [functools.partial(_share, function, frame, most, self, block, inputs, results)] * count
                 status = teams.status_of(frame)
             else:
-                while (status := function(frame, 0)) == PAUSED or status >= STOPPED:
+                while (status := function(frame, fuel)) == PAUSED or status >= STOPPED:
                     if status == PAUSED:
                         yield None
                     else:
                         _attend(self._stops[status - STOPPED], frame, budget.stacks)
             if status == FAILED:
-                if self._keeps_stacks:
-                    budget.stacks.close()
-                return (yield from self._run_plainly(inputs, results, budget))
-        return results
+                return False
+        return True
 
     def _start(
         self, block: Array, inputs: Sequence[Array], results: list[Array], address: int | None

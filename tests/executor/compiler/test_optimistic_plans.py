@@ -12,6 +12,7 @@ from tapewire.executor.compiler.native.compilation import compiled
 from tapewire.executor.compiler.routines import plan_for
 from tapewire.executor.compiler.tiers import BACKGROUND, TieredPlan
 from tapewire.executor.ops.notation import op
+from tapewire.executor.runtime.kernels import Budget
 
 root_where_positive = with_gradients(lambda x: op("Sum", op("SelectV2", x > 0, op("Sqrt", x), 0)))
 
@@ -79,3 +80,26 @@ def test_a_function_that_keeps_needing_its_masks_gets_code_with_them(monkeypatch
                 np.testing.assert_array_equal(tiers.current().call([x])[1], [0.25, 0])
                 BACKGROUND.drain()
         assert any("_Masked" in loop for loop in tiers.current().fused_ops()) == has_masks
+
+
+def test_masks_that_are_needed_only_now_and_then_stay_out(monkeypatch):
+    monkeypatch.setattr(policy, "_mode", "always")
+    usual, rare = np.array([4.0, 1]), np.array([4.0, -1])
+    tiers = TieredPlan(plan_for(traced(root_where_positive, rare)))
+
+    def has_masks_after(points):
+        with np.errstate(all="ignore"):
+            for x in points:
+                np.testing.assert_array_equal(tiers.current().call([x])[1], [0.25, 0.5 * (x[1] > 0)])
+        return any("_Masked" in loop for loop in tiers.current().fused_ops())
+
+    assert not has_masks_after([rare, *[usual] * 19] * 30)
+    assert has_masks_after([rare] * 20)
+    assert not has_masks_after([usual] * 500)
+
+
+def test_an_attempt_is_given_up_at_a_failed_check():
+    x = np.array([4.0, -1])
+    plan, misses = hopeful(traced(root_where_positive, x))
+    assert plan.attempt([x], [None] * 2, None, Budget(1, 0)) is None and not misses
+    np.testing.assert_array_equal(plan.attempt([abs(x)], [None] * 2, None, Budget(1, 0))[1], [0.25, 0.5])

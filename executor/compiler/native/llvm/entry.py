@@ -19,10 +19,12 @@ HEADER_BYTES = 128
 # A block needs this many more bytes than its frame, which starts at its first aligned address.
 SLACK_BYTES = 64
 REFUSED = -1
+# How many nanoseconds a function's loops may usually take before they pause.
+FUEL = 2_000_000
 # Where a Py_buffer has its length.
 _VIEW_LENGTH = 16
 
-# (frame, count). It releases the GIL.
+# (frame, fuel), or for a team (frame, most chunks). It releases the GIL.
 Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 _Enter = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64, ctypes.c_void_p)
 
@@ -67,7 +69,7 @@ def entrance() -> Callable[[tuple[Any, ...], int, int | None], int]:
     code.either(count > 1, fill_table, None)
     code.leave_if(unseen_bytes.get().ne(0), f"i64 {REFUSED}")
     code.leave_if(code.value("ptrtoint ptr %p2 to i64", INT64).eq(0), start)
-    code.emit(f"ret i64 {code.assign(f'call i64 %p2(ptr {frame}, i64 0)')}")
+    code.emit(f"ret i64 {code.assign(f'call i64 %p2(ptr {frame}, i64 {FUEL})')}")
     loaded = jit.load(module.text(), ["enter"], module.host)
     enter = _Enter(loaded.addresses["enter"])
     enter.code = loaded  # type: ignore[attr-defined]
