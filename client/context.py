@@ -10,9 +10,9 @@ import numpy as np
 from tapewire.client.dispatch.session import Session
 from tapewire.client.replicas import shard
 from tapewire.client.tape import Tape
-from tapewire.client.tensor import Tensor, Variable, kind_of
+from tapewire.client.tensor import Tensor, Variable
 from tapewire.client.tracing.builder import RemoteFunction
-from tapewire.client.tracing.formulas import as_python
+from tapewire.client.tracing.formulas import FormulaFunction
 from tapewire.client.tracing.function import CallArguments, Function
 from tapewire.client.tracing.publishing import publish
 from tapewire.client.tracing.value_and_grad import value_and_grad
@@ -103,14 +103,7 @@ class Context:
 
     def formula(self, expr: str, *params: str, **bound: Any) -> Function:
         """A function of `params`, from a formula whose other names are given in `bound`."""
-        fixed = {name: self._bound(x) for name, x in bound.items()}
-        return Function(self._session, as_python(self._session, expr, params, fixed))
-
-    def _bound(self, value: Any) -> Any:
-        """A list of numbers takes its neighbours' dtype, as it does when it is an argument."""
-        if isinstance(value := packed(value), Tensor | int | float):
-            return value
-        return self._session.upload(as_array(value, None), kind=kind_of(value))
+        return FormulaFunction(self._session, expr, params, bound)
 
     def value_and_grad(self, function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
         """A traced function that gives a scalar function's value, and its gradient for the arguments `argnums`.

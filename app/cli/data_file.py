@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tapewire.frontends.formula.parser import CONSTANTS
+from tapewire.frontends.formula.syntax import CONSTANTS
 from tapewire.wire.csv.layout import find_layout
 from tapewire.wire.csv.names import column_names
 from tapewire.wire.csv.numbers import DECIMAL_MARKS, CellError

@@ -82,7 +82,7 @@ def _request(arguments: argparse.Namespace) -> bytes:
     expr = arguments.formula.removeprefix(" ")
     inputs = _point(arguments.at)
     formula = Formula(expr, list(inputs))
-    formula.called(())
+    formula.called()
     floats = [name for name, value in inputs.items() if _is_float(value)]
     wrt = floats if arguments.wrt is None else data_file.split_names(",".join(arguments.wrt))
     columns = []

@@ -9,11 +9,12 @@ import numpy as np
 from tapewire.app.contexts.invocation import Invocation, Stages, one_call
 from tapewire.app.contexts.sparse import layout_for
 from tapewire.app.contexts.state import ContextState
+from tapewire.executor.ops.arrays.views import RequirementError
 from tapewire.executor.ops.spec import spec_of
 from tapewire.executor.runtime.dispatcher import Dispatcher
 from tapewire.executor.runtime.engine import Lane
 from tapewire.executor.runtime.handles import CONSTANT_KEY, Handle
-from tapewire.frontends.formula.diagnosis import Diagnosis, Fault
+from tapewire.frontends.formula.diagnosis import OPAQUE, Diagnosis, Fault, Tripwired
 from tapewire.frontends.formula.function import FormulaDefinition, formula_of
 from tapewire.gradients.functions.checker import GradientCheck, verdict
 from tapewire.gradients.functions.definition import Definition
@@ -139,7 +140,15 @@ def _explained(run: Invocation, function: Definition, wanted: Wanted, reply: Eva
         flags = yield from run.call(diagnosis, arguments)
     except TapewireError:  # for want of memory, say. The answer stands without it.
         return where + fault.in_general()
-    return where + diagnosis.sentence(dict(zip(run.facts, flags[0].tolist() if flags else (), strict=True)))
+    node = diagnosis.culprit(run.facts, flags[0].tolist() if flags else ())
+    if isinstance(node, OPAQUE) and not order:
+        try:
+            yield from run.call(function.derived(Tripwired, fault), arguments)
+        except RequirementError as tripped:
+            return where + tripped.detail
+        except TapewireError:
+            pass
+    return where + diagnosis.sentence(node)
 
 
 def _function(context: ContextState, command: Question, given: list[str]) -> Definition:

@@ -172,7 +172,7 @@ def issue_call(
     session: Session, op: str, operands: Sequence[Tensor], specs: Sequence[Spec], attrs: dict[str, Any]
 ) -> list[Tensor]:
     """An op that runs functions, which are given in `attrs` as `RemoteFunction`."""
-    functions = [value for value in attrs.values() if type(value) is RemoteFunction]
+    functions = [value for value in attrs.values() if isinstance(value, RemoteFunction)]
     builder = session.state.get().builder
     operands = [x if x._builder is builder else builder.capture(x) for x in operands]
     captured = [x for function in functions for x in function.captured.values()]
@@ -181,7 +181,7 @@ def issue_call(
         for function in functions:
             builder.guard(function.guards)
         captured = [builder.capture(x) for x in captured]
-    named = {name: value.name if type(value) is RemoteFunction else value for name, value in attrs.items()}
+    named = {name: value.name if isinstance(value, RemoteFunction) else value for name, value in attrs.items()}
     with session.lock:
         results = session.write_op(op, operands, named, specs, None)
         for log in builder.active:

@@ -1,44 +1,170 @@
-"""Formulas as Python functions. They are parsed here, so their shapes are known without asking the service."""
+"""Formulas as Python functions. They are parsed here, so their shapes are known without asking the service.
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+A plain formula is traced like any Python function. One with control flow, or whose shapes follow from its arguments'
+values, is defined on the service as text, and only sketched here.
+"""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from cachetools import FIFOCache
 
 from tapewire.client.dispatch.session import Session
-from tapewire.executor.ops.notation import Operand
+from tapewire.client.tensor import Tensor, WeakTensor, kind_of
+from tapewire.client.tracing.builder import RemoteFunction, issue_call
+from tapewire.client.tracing.function import Function
+from tapewire.client.tracing.sketches import Sketch, SketchHost
+from tapewire.client.values import as_array
+from tapewire.executor.ops.notation import op, packed
+from tapewire.executor.ops.spec import Spec
 from tapewire.frontends.formula.formula import Formula
-from tapewire.frontends.formula.parser import SYMBOLS
-from tapewire.frontends.formula.syntax import SyntaxNode
-from tapewire.wire.errors import InvalidArgumentError, shown
+from tapewire.frontends.formula.lowering.host import Host
+from tapewire.frontends.formula.syntax import with_remedy
+from tapewire.library.static import UnknownValueError
+from tapewire.wire.dtypes import FLOAT64, Array, DType
+from tapewire.wire.errors import InvalidArgumentError
+
+_SIGNATURES = 64
 
 
-class _FormulaHost:
-    """Issues a formula's ops in a context, where it has no functions to call."""
+class _PlainHost(Host):
+    """Issues a plain formula's ops in a context."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def tensor(self, literal: Any) -> Operand:
-        return self._session.issue("Identity", (literal,), None)  # type: ignore[no-any-return]
+    def tensor(self, literal: Any) -> Any:
+        return self._session.issue("Identity", (literal,), None)
 
-    def call(self, name: str, arguments: Sequence[Any]) -> NoReturn:
-        raise InvalidArgumentError(f"there is no function {shown(name)}.")
+    def constant(self, array: Array) -> Any:
+        return self._session.upload(array)
 
-    def observe(self, node: SyntaxNode, value: Any, operands: Sequence[Any]) -> Any:
+    def require(self, ok: Any, why: str) -> None:
+        raise UnknownValueError("only the service can check a value as it runs.")
+
+
+class _RemoteFormula(RemoteFunction):
+    """A formula that is defined on the service for as long as Python holds this. It captures nothing."""
+
+    def __init__(self, session: Session, expr: str, params: Sequence[str]) -> None:
+        self._batch, self.name = session.batch, next(session.batch.function_names)
+        self.captured, self.guards, self.depends, self.writes, self.draws = {}, {}, [], False, False
+        with session.lock:
+            session.batch.define(name=self.name, params=list(params), expr=expr)
+
+
+class _Argument(NamedTuple):
+    """A tensor, and its value if Python gave that."""
+
+    tensor: Tensor
+    array: Array | None
+
+    def value(self) -> Array | None:
+        return self.tensor._known_value() if self.array is None else self.array
+
+
+class _Sketched(NamedTuple):
+    """The specs of a formula's results, and the values that they were found with."""
+
+    specs: list[Spec]
+    values: dict[str, Array | None]
+
+    def holds_for(self, arguments: Mapping[str, _Argument]) -> bool:
+        return all(np.array_equal(value, arguments[name].value()) for name, value in self.values.items())  # type: ignore[arg-type]
+
+
+class FormulaFunction(Function):
+    """Made by `Context.formula`."""
+
+    def __init__(self, session: Session, expr: str, params: Sequence[str], bound: Mapping[str, Any]) -> None:
+        self._formula = formula = Formula(expr, [*params, *bound])
+        formula.called()
+        for node in formula.free_names():
+            if not formula.may_be_missing(node):
+                raise formula.undefined(node)
+        self._params = params
+        self._bound = {name: _bound(session, value) for name, value in bound.items()}
+        self._remote: _RemoteFormula | None = None
+        self._sketches: FIFOCache[tuple[Spec, ...], _Sketched] = FIFOCache(_SIGNATURES)
+        fixed = {name: x.tensor if isinstance(x, _Argument) else x for name, x in self._bound.items()}
+
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
+            return _one_or_all(formula.evaluate(_PlainHost(session), {**fixed, **_named(params, args, kwargs)}))
+
+        super().__init__(session, evaluate)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._formula.is_plain:
+            with contextlib.suppress(UnknownValueError):
+                return super().__call__(*args, **kwargs)
+        session, given = self._session, _named(self._params, args, kwargs) | self._bound
+        arguments = _arguments(session, {name: given[name] for name in dict.fromkeys([*self._params, *self._bound])})
+        specs = self._specs(arguments)
+        self._remote = self._remote or _RemoteFormula(session, self._formula.program.text, list(arguments))
+        results = issue_call(session, "Call", [x.tensor for x in arguments.values()], specs, {"function": self._remote})
+        # The service may know a condition that is not known here, and so give the scalar of one side as it is.
+        return _one_or_all(
+            [op("BroadcastTo", x, shape=x.shape) if x.ndim and not x._spec.shards else x for x in results]
+        )
+
+    def _specs(self, arguments: Mapping[str, _Argument]) -> list[Spec]:
+        signature = tuple(x.tensor._spec for x in arguments.values())
+        if (found := self._sketches.get(signature)) is not None and found.holds_for(arguments):
+            return found.specs
+        values: dict[str, Array | None] = {}
+
+        def value(name: str) -> Array | None:
+            return values.setdefault(name, arguments[name].value())
+
+        sketches = {name: Sketch(x.tensor._spec, functools.partial(value, name)) for name, x in arguments.items()}
+        try:
+            specs = [x._spec for x in self._formula.evaluate(SketchHost(), sketches)]
+        except UnknownValueError as error:
+            raise with_remedy(error, "in Python, give such an input as a number or a NumPy array") from None
+        with self._session.lock:
+            self._sketches[signature] = _Sketched(specs, values)
+        return specs
+
+
+def _one_or_all(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _named(params: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    given = {**dict(zip(params, args, strict=False)), **kwargs}
+    if len(args) + len(kwargs) != len(params) or given.keys() != set(params):
+        raise InvalidArgumentError(f"the formula takes {', '.join(params) or 'nothing'}, each once.")
+    return given
+
+
+def _bound(session: Session, value: Any) -> Any:
+    """A list of numbers takes its neighbours' dtype, as it does when it is an argument."""
+    if isinstance(value := packed(value), Tensor | int | float):
         return value
+    array = as_array(value, None)
+    return _Argument(session.upload(array, kind=kind_of(value)), array)
 
 
-def as_python(session: Session, expr: str, params: Sequence[str], bound: Mapping[str, Any]) -> Callable[..., Any]:
-    formula = Formula(expr, [*params, *bound])
-    formula.called(())
-    for node in formula.free_names():
-        if node.name not in SYMBOLS:
-            raise formula.undefined(node)
+def _arguments(session: Session, given: Mapping[str, Any]) -> dict[str, _Argument]:
+    """Python's numbers and lists take the dtype of the float tensors beside them."""
+    found = {name: x if isinstance(x, _Argument) else _bound(session, x) for name, x in given.items()}
+    found = {name: _Argument(x, None) if isinstance(x, Tensor) else x for name, x in found.items()}
+    tensors = [x.tensor for x in found.values() if isinstance(x, _Argument)]
+    floats = [x.dtype for x in tensors if x._spec.is_float and not isinstance(x, WeakTensor)]
+    dtype = np.result_type(*floats) if floats else FLOAT64
+    return {name: _narrowed(session, x, dtype) for name, x in found.items()}
 
-    def evaluate(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(params, args, strict=False)) | kwargs
-        if len(args) + len(kwargs) != len(params) or given.keys() != set(params):
-            raise InvalidArgumentError(f"the formula takes {', '.join(params) or 'nothing'}, each once.")
-        results = formula.evaluate(_FormulaHost(session), {**bound, **given})
-        return results[0] if len(results) == 1 else tuple(results)
 
-    return evaluate
+def _narrowed(session: Session, x: Any, dtype: DType) -> _Argument:
+    if not isinstance(x, _Argument):
+        array = as_array(x, None)
+        is_exact = isinstance(x, float) or abs(x) <= 2 ** np.finfo(dtype).nmant
+        x = _Argument(
+            session.upload(array, kind=kind_of(float(x)) if is_exact and array.dtype.kind == "f" else Tensor), array
+        )
+    if not isinstance(x.tensor, WeakTensor) or not x.tensor.NARROWEST.itemsize <= dtype.itemsize < 8:
+        return x  # type: ignore[no-any-return]
+    return _Argument(x.tensor.astype(dtype), None if x.array is None else x.array.astype(dtype))

@@ -2,72 +2,71 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from typing import Any, NoReturn
+
+import msgspec
 
 from tapewire.executor.runtime.dispatcher import Term
 from tapewire.executor.runtime.handles import Handle
 from tapewire.frontends.formula import habits
-from tapewire.frontends.formula.formula import Formula
-from tapewire.frontends.formula.parser import SYMBOLS
-from tapewire.frontends.formula.syntax import Program, SyntaxNode
+from tapewire.frontends.formula.formula import Formula, is_builtin
+from tapewire.frontends.formula.tracing import TraceHost
 from tapewire.gradients.functions.definition import BodyDefinition, Definition, Finder
-from tapewire.gradients.functions.interpreter.calls import arguments_for
 from tapewire.gradients.functions.interpreter.names import UnknownTensorError
 from tapewire.gradients.functions.tracing import Trace, value_of
 from tapewire.gradients.transforms.batching.chunks import MOST_CHUNK_BYTES
 from tapewire.wire import commands
-from tapewire.wire.errors import NotFoundError
+from tapewire.wire.errors import InvalidArgumentError, NotFoundError, shown, suggestion
 
 
 class FormulaDefinition(Definition):
     """A function that was given as `expr`. The facts of its plans are its warnings."""
 
+    # The names whose last values follow its results.
+    reported: Sequence[str] = ()
+
     def _bind(self, find: Finder, known: Mapping[str, Definition]) -> bool:
-        self.formula = formula = Formula(self.source.expr or "", self.param_names)
-        for name in formula.called([*known, *filter(None, [self.source.name])]):
-            self._callee(name, known)
+        own = self.source.name
+        # Its own name is there to be refused as recursion, unless that is a built-in's.
+        functions = [*(name for name in known if name != own), *[own] * bool(own and not is_builtin(own))]
+        self.formula = formula = Formula(self.source.expr or "", self.param_names, functions)
+        called = formula.called()
         for node in formula.free_names():
             try:
                 self.named[node.name] = find(node.name)
             except NotFoundError as error:
-                if node.name not in SYMBOLS:
+                if not formula.may_be_missing(node):
                     raise formula.undefined(node, error.near if isinstance(error, UnknownTensorError) else ()) from None
+        self.called = [name for name in called if self._callee(name, known)]
         return False
 
+    def reporting(self, names: Sequence[str]) -> "FormulaDefinition":
+        """The same function, with the last values of some of `formula.assigned` as further results."""
+        for name in names:
+            if name not in self.formula.assigned:
+                hint = suggestion(name, self.formula.assigned)
+                raise InvalidArgumentError(f"the formula has no statement {shown(name)} to report{hint}")
+        return self.derived(_reporting, tuple(names))
+
     def _trace(self, trace: Trace, given: Mapping[str, Handle]) -> tuple[list[Handle], Any]:
-        host = TraceScope(trace, self.formula.program)
+        host = TraceHost(trace, self.formula.program, self.called)
         results = self.evaluate(host, given)
-        warnings = itertools.chain(habits.warnings(self.formula.program), host.warnings)
+        warnings = itertools.chain(habits.warnings(self.formula.program), dict.fromkeys(host.warnings))
         return results, list(itertools.islice(warnings, habits.MOST_WARNINGS))
 
-    def evaluate(self, host: "TraceScope", given: Mapping[str, Handle]) -> list[Handle]:
+    def evaluate(self, host: TraceHost, given: Mapping[str, Handle]) -> list[Handle]:
         captured = {name: value_of(host.trace.local(capture)) for name, capture in self.named.items()}
         terms = {name: Term(host.dispatcher, handle) for name, handle in {**captured, **given}.items()}
-        return [term.handle for term in self.formula.evaluate(host, terms)]
+        with closing(host):
+            return [term.handle for term in self.formula.evaluate(host, terms, self.reported)]
 
 
-class TraceScope:
-    """Sends a formula's ops into a trace, in their stable forms."""
-
-    def __init__(self, trace: Trace, program: Program) -> None:
-        self.trace = trace
-        self.dispatcher = trace.stabilizer
-        self.warnings: list[str] = []
-        self._program = program
-
-    def tensor(self, literal: Any) -> Term:
-        return Term(self.dispatcher, self.dispatcher.op("Identity", literal))
-
-    def call(self, name: str, arguments: Sequence[Any]) -> list[Term]:
-        function = self.trace.function(name)
-        handles = arguments_for(function, [x.handle if isinstance(x, Term) else x for x in arguments])
-        call = self.trace.specialised(function, handles)
-        return [Term(self.dispatcher, handle) for handle in call.issue(self.dispatcher, handles, self.trace)]
-
-    def observe(self, node: SyntaxNode, value: Any, operands: Sequence[Any]) -> Any:
-        if len(self.warnings) < habits.MOST_WARNINGS:
-            self.warnings += filter(None, [habits.column_beside_vector(self._program, node, operands)])
-        return value
+def _reporting(function: FormulaDefinition, names: Sequence[str]) -> FormulaDefinition:
+    source = msgspec.structs.replace(function.source, gradient=None, tangent=None)
+    other = function.with_source(source)
+    other.reported = names
+    return other
 
 
 def definition_of(

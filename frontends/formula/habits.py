@@ -11,16 +11,6 @@ from tapewire.frontends.formula.syntax import Program, SyntaxNode
 
 MOST_WARNINGS = 8
 _ELEMENTWISE = {"max": "maximum", "min": "minimum"}
-_SPELLED_OTHERWISE = {
-    "ln": "log(x) is the natural logarithm",
-    "pow": "write x^y",
-    "ifelse": "write where(condition, a, b)",
-    "c": "write a list as [1, 2, 3]",
-    "log10": "write log(x) / log(10)",
-    "log2": "write log(x) / log(2)",
-    "pmax": "write maximum(a, b)",
-    "pmin": "write minimum(a, b)",
-}
 _ARROW = re.compile(r"\s*<-")
 
 
@@ -29,7 +19,7 @@ def warnings(program: Program) -> Iterator[str]:
     whole = [*program.statements, *(s.operands[0] for s in program.statements if isinstance(s, syntax.Assignment))]
     statements = set(whole)
     for node in program.nodes():
-        if _is_extreme_of_two(node) and isinstance(node, syntax.Call):
+        if is_extreme_of_two(node) and isinstance(node, syntax.Call):
             yield (
                 f"{program.quote(node)}, at {program.place(node)}, reduces along an axis. Write "
                 f"{_ELEMENTWISE[node.name]}(a, b) to compare two values, or axis= if an axis is meant."
@@ -44,7 +34,7 @@ def warnings(program: Program) -> Iterator[str]:
     yield from _broken_line(program)
 
 
-def _is_extreme_of_two(node: SyntaxNode) -> bool:
+def is_extreme_of_two(node: SyntaxNode) -> bool:
     return isinstance(node, syntax.Call) and node.name in ("max", "min") and len(node.operands) - len(node.keywords) > 1
 
 
@@ -82,6 +72,8 @@ def column_beside_vector(program: Program, node: SyntaxNode, operands: Sequence[
 def for_undefined(program: Program, node: syntax.Name, known: Collection[str]) -> str | None:
     if _ARROW.match(program.text, node.span.end):
         return "assign with =, as `<-` compares with a negative number"
+    if node.name == "not":
+        return "put what follows `not` in brackets"
     if node.name == "e":
         return "write exp(x) for e^x"
     if len(node.name) > 1 and set(node.name) <= {*known, "π"}:
@@ -89,13 +81,9 @@ def for_undefined(program: Program, node: syntax.Name, known: Collection[str]) -
     return None
 
 
-def for_unknown_function(call: syntax.Call, given: Collection[str]) -> str | None:
-    return f"write {call.name}*(...) to multiply" if call.name in given else _SPELLED_OTHERWISE.get(call.name)
-
-
 def for_failure(node: SyntaxNode) -> str | None:
     """A remedy to add when this node is refused."""
-    if isinstance(node, syntax.Call) and _is_extreme_of_two(node):
+    if isinstance(node, syntax.Call) and is_extreme_of_two(node):
         return f"write {_ELEMENTWISE[node.name]}(a, b) to compare two values"
     if isinstance(node, syntax.Call) and node.name == "log" and len(node.operands) == 2:
         return "write log(x) / log(base)"

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import msgspec
 
@@ -107,8 +107,17 @@ class Definition(Traceable):
         params = [msgspec.structs.replace(p, dtype=None) if "float" in (p.dtype or "") else p for p in self.params]
         if params == self.params:
             return self
-        source = msgspec.structs.replace(self.source, params=params)
-        return type(self)(source, self.named.__getitem__, self.callees, self.replicas, self.chunk_bytes)
+        return self.with_source(msgspec.structs.replace(self.source, params=params))
+
+    def with_source(self, source: commands.Function) -> Self:
+        """Another function, which takes from outside what this one does."""
+
+        def find(name: str) -> Capture:
+            if name not in self.named:
+                raise NotFoundError(f"there is no tensor {shown(name)}.")
+            return self.named[name]
+
+        return type(self)(source, find, self.callees, self.replicas, self.chunk_bytes)
 
     def emit(self, trace: Trace) -> tuple[list[Handle], Any]:
         try:

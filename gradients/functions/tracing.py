@@ -113,14 +113,22 @@ class Trace:
         inputs = enumerate([*self.arguments, *self._first.values()])
         self._interview.positions = {x: i for i, x in inputs if x is not self._first.get(STREAM)}
 
-    def asking(self, function: "Traceable", arguments: Sequence[Handle | None], in_loop: bool = False) -> Ask:
-        """In a loop, a variable may have another value at each turn."""
+    def asking(
+        self,
+        function: "Traceable",
+        arguments: Sequence[Handle | None],
+        in_loop: bool = False,
+        tracer: AskingTracer | None = None,
+    ) -> Ask:
+        """In a loop, a variable may have another value at each turn. `tracer` is that of a body within this trace."""
 
         def ask(question: Question) -> Array | None:
             captures = map(self.local, function.captures)
             inputs = [*arguments, *(None if in_loop and type(x) is ResourceVariable else value_of(x) for x in captures)]
             known = [x for i in question.positions if (x := inputs[i]) is not None]
-            return self.tracer.result(question.graph, known) if len(known) == len(question.positions) else None
+            if len(known) < len(question.positions):
+                return None
+            return (tracer or self.tracer).result(question.graph, known)
 
         return ask
 

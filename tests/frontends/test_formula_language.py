@@ -62,7 +62,6 @@ def test_statements_chains_and_untyped_constants(http):
         ("sum(x, axsi=0)", ["column 1", "'axis'"]),
         ("s + x @ m", ["column 7", "MatMul"]),
         ("x[3]", ["column 2", "out of range"]),
-        ("x[x > 0]", ["where"]),
         ("a = 1", ["must end with an expression"]),
         ("(" * 201 + "1" + ")" * 201, ["200"]),
     ],

@@ -71,7 +71,7 @@ async def graph(
     def drawn() -> replies.Drawing:
         request.app.settings.require("max_formula_length", len(asked.expr), "characters in a formula")
         formula = Formula(asked.expr)
-        formula.called(())
+        formula.called()
         if asked.shapes is None:
             return replies.Drawing(formula.needed_names())
         definition = formula_of(asked.expr, asked.shapes)

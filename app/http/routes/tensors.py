@@ -16,7 +16,7 @@ from tapewire.app.http.routing import CONTEXT, ApiRoute, QueryParameters, RouteS
 from tapewire.app.storage.loading import load
 from tapewire.app.storage.reading import Contents
 from tapewire.executor.runtime.handles import ResourceVariable
-from tapewire.frontends.formula.parser import CONSTANTS
+from tapewire.frontends.formula.syntax import CONSTANTS
 from tapewire.wire import commands, npy, replies
 from tapewire.wire.csv import writing as csv_writing
 from tapewire.wire.csv.names import ColumnName, column_names

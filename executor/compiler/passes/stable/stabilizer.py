@@ -20,6 +20,8 @@ from tapewire.wire.pauses import pause
 # Patterns reach into and out of a called function of up to this many ops.
 _MOST_OPS_INLINED = 500
 _EXPR_BYTES = 900
+# How far patterns reach out of a body.
+_COPIED_DEPTH, _COPIED_INPUTS = 10, 3
 
 
 class Stabilizer(Dispatcher):
@@ -29,13 +31,15 @@ class Stabilizer(Dispatcher):
     tensors inside its pattern, so a tape must not be asked about those: see `seal` and `forget`.
     """
 
-    __slots__ = ("_adopted", "_exprs", "_footprint", "_numbers", "_paused", "_serial")
+    __slots__ = ("_adopted", "_exprs", "_footprint", "_numbers", "_outer", "_paused", "_serial")
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, outer: "Stabilizer | None" = None) -> None:
+        """For the body of a branch or a loop, `outer` traces what is around it. Patterns reach out into that."""
         super().__init__(backend)
+        self._outer = outer
         self._exprs: dict[Handle, Expr] = {}
-        self._numbers: dict[Hashable, int] = {}
-        self._serial = itertools.count()
+        self._numbers: dict[Hashable, int] = outer._numbers if outer else {}
+        self._serial: Iterator[int] = outer._serial if outer else itertools.count()
         self._paused = False
         self._adopted: list[Expr] = []
         self._footprint = Footprint()
@@ -120,8 +124,24 @@ class Stabilizer(Dispatcher):
             if handle.key == CONSTANT_KEY and handle.spec.rank == 0:
                 number = float(handle.array)
                 return Expr(self, handle, self._number((handle.spec, handle.array.tobytes())), value=number)
-            self._exprs[handle] = Expr(self, handle, next(self._serial))
+            outer = self._outer
+            while outer is not None and handle not in outer._exprs:
+                outer = outer._outer
+            found = self._copied(outer._exprs[handle], _COPIED_DEPTH, {}) if outer else None
+            self._exprs[handle] = found or Expr(self, handle, next(self._serial))
         return self._exprs[handle]
+
+    def _copied(self, expr: Expr, depth: int, copies: dict[Expr, Expr]) -> Expr:
+        """An outer expression as one of its own, so that whatever a rewrite issues from it stays in the body."""
+        if expr not in copies:
+            pause()
+            if not depth or len(expr.inputs) > _COPIED_INPUTS:
+                return Expr(self, expr.handle, expr.number, value=expr.value)
+            inputs = [self._copied(x, depth - 1, copies) for x in expr.inputs]
+            copies[expr] = Expr(self, expr.handle, expr.number, expr.name, inputs, expr.attrs, expr.value)
+            if expr.spelled is not expr:
+                copies[expr].spelled = self._copied(expr.spelled, depth - 1, copies)
+        return copies[expr]
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, next(self._serial))

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
-from tapewire.frontends.formula.hints import for_character
-from tapewire.frontends.formula.syntax import syntax_error
+from tapewire.frontends.formula.parsing.hints import for_character
+from tapewire.frontends.formula.syntax import INCREMENT, normal, syntax_error
 from tapewire.wire.errors import shown
 from tapewire.wire.pauses import pause
 
@@ -21,7 +21,6 @@ _SIGNS = {
     "√": "√",
 }
 _TYPED = {sign: typed for typed, signs in _SIGNS.items() for sign in signs}
-_INCREMENT = "\N{INCREMENT}"  # what documents hold in place of the Greek letter
 _RAISED = "⁰¹²³⁴⁵⁶⁷⁸⁹"
 _DIGITS = r"[0-9](?:_?[0-9])*"
 _TOKEN = re.compile(
@@ -29,26 +28,23 @@ _TOKEN = re.compile(
     |(?P<number>(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+\N{{MINUS SIGN}}]?{_DIGITS})?)
     |(?P<fraction>[¼-¾⅐-⅞])
     |(?P<power>[⁺⁻]?[{_RAISED}]+)
-    |(?P<name>∞|[^\W\d]|{_INCREMENT})
+    |(?P<name>∞|[^\W\d]|{INCREMENT})
     |(?P<symbol>\*\*|//|[<>=!]=|\.\.\.|[-+*/%@^<>=&|~()\[\],:;.\r\n{"".join(_TYPED)}])""",
     re.VERBOSE,
 )
+# A prime after a value is no quote.
+_STRING = re.compile(r"""(?<![\w)\].])(?:(\"{3}|'{3})[\s\S]*?\1|"[^"\\\r\n]*"|'[^'\\\r\n]*')""")
 _WORD = re.compile(r"\w+")
 _POWER = re.compile(f"[{_RAISED}]")
 _ASSIGNED = re.compile(r"[^\S\r\n]*=(?!=)")
 
 
 class Token(NamedTuple):
-    kind: Literal["number", "power", "name", "symbol", "end"]
-    # As a keyboard would have it, but for a name.
+    kind: Literal["number", "power", "name", "string", "symbol", "end"]
+    # As a keyboard would have it, but for a name or a string.
     text: str
     start: int
     end: int
-
-
-def normal(name: str) -> str:
-    """Names that Python takes for the same, such as the micro sign and mu, have one normal form."""
-    return name if name.isascii() else unicodedata.normalize("NFKC", name).replace(_INCREMENT, "Δ")
 
 
 def tokens(text: str, given: Collection[str]) -> Iterator[Token]:
@@ -56,7 +52,7 @@ def tokens(text: str, given: Collection[str]) -> Iterator[Token]:
     at, brackets, names = 0, 0, set(given)
     while at < len(text):
         pause()
-        match = _TOKEN.match(text, at)
+        match = _TOKEN.match(text, at) or _STRING.match(text, at)
         if match is None:
             why = f"the character {shown(text[at])} has no meaning in a formula"
             raise syntax_error(text, at, why, for_character(text, at))
@@ -65,6 +61,8 @@ def tokens(text: str, given: Collection[str]) -> Iterator[Token]:
             case "name":
                 at = _end_of_name(text, start, names)
                 yield Token("name", text[start:at], start, at)
+            case None:
+                yield Token("string", found, start, at)
             case "number":
                 yield Token("number", found.replace("\N{MINUS SIGN}", "-"), start, at)
             case "fraction":
@@ -92,4 +90,4 @@ def _end_of_name(text: str, start: int, names: set[str]) -> int:
 
 def _joins_a_name(character: str) -> bool:
     """Beside letters and digits, there are the marks that many scripts put on them."""
-    return character == _INCREMENT or (character not in _TYPED and f"_{character}".isidentifier())
+    return character == INCREMENT or (character not in _TYPED and f"_{character}".isidentifier())

@@ -1,0 +1,105 @@
+"""Works out the specs of a formula's results without running it, as the service will when it is called."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from tapewire.executor.ops.binding import bind
+from tapewire.executor.ops.control import solver_dtype, solver_result
+from tapewire.executor.ops.notation import Operand
+from tapewire.executor.ops.spec import Spec, spec, spec_of
+from tapewire.frontends.formula.lowering.host import Body, Host
+from tapewire.wire.dtypes import Array
+
+
+class Sketch(Operand):
+    """A tensor's spec, and how to compute its value if a shape depends on that. `compute` takes those of `inputs`."""
+
+    __slots__ = ("_compute", "_inputs", "_value")
+
+    def __init__(self, spec: Spec, compute: Callable[..., Any] | None = None, inputs: Sequence["Sketch"] = ()) -> None:
+        self._spec, self._compute, self._inputs = spec, compute, inputs
+        self._value: Array | None = None
+
+    def _op(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
+        binding = bind(name, [x._spec if isinstance(x, Sketch) else x for x in operands], attrs)
+        bound, inputs = binding.bound, list(operands)
+        for position, _, array in binding.constants:
+            inputs[position] = known(array)
+
+        def computing(k: int) -> Callable[..., Any]:
+            def compute(*arrays: Array) -> Any:
+                results = bound.kernel(*(np.asarray(x, s.dtype) for x, s in zip(arrays, bound.inputs, strict=True)))
+                return results[k] if bound.op.multiple else results
+
+            return compute
+
+        results = [Sketch(x, computing(k), inputs) for k, x in enumerate(bound.outputs)]
+        return tuple(results) if bound.op.multiple else results[0]
+
+    def _known_value(self) -> Array | None:
+        pending = [self]
+        while pending:
+            x = pending[-1]
+            if waiting := [y for y in x._inputs if y._compute is not None]:
+                pending += waiting
+                continue
+            pending.pop()
+            if x._compute is not None and all(y._value is not None for y in x._inputs) and not x._spec.shards:
+                with np.errstate(all="ignore"):
+                    x._value = x._compute(*(y._value for y in x._inputs))
+            x._compute, x._inputs = None, ()
+        return self._value
+
+
+def known(array: Array) -> Sketch:
+    return Sketch(spec_of(array), lambda: array)
+
+
+class SketchHost(Host):
+    """A host that issues nothing. What comes out of a branch, a loop or a solver has no known value."""
+
+    def tensor(self, literal: Any) -> Any:
+        return known(np.zeros(()))._op("Identity", (literal,), None)
+
+    def constant(self, array: Array) -> Any:
+        return known(array)
+
+    def require(self, ok: Operand, why: str) -> None:
+        pass
+
+    def open(self, arguments: Sequence[Spec]) -> Body:
+        return Body([Sketch(x) for x in arguments])
+
+    def inside(self, body: Body) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def branch(self, condition: Operand, then: Body, otherwise: Body) -> list[Any]:
+        return [Sketch(x._spec) for x in then.results]
+
+    def scan(self, body: Body, carries: Sequence[Operand], rows: Sequence[Operand]) -> list[Any]:
+        return self.repeat(body, carries)
+
+    def repeat(self, body: Body, carries: Sequence[Operand]) -> list[Any]:
+        return [Sketch(x._spec) for x in carries]
+
+    def each(self, body: Body, rows: Sequence[Any], at_once: bool) -> list[Any]:
+        return [Sketch(x._spec.stacked(len(rows[0]))) for x in body.results]
+
+    def derivative(self, body: Body, x: Operand, order: int) -> Any:
+        return Sketch(x._spec.with_shape(body.results[0].shape + x.shape * order))
+
+    def solve(
+        self, name: str, trace: Callable[[Sequence[Spec]], Body], given: Sequence[Operand], options: Mapping[str, Any]
+    ) -> Any:
+        first = given[0]._spec
+        dtype = solver_dtype(*(x._spec for x in (given if name == "integrate" else given[:1])))
+        start, time = spec(dtype, first.shape), spec(dtype, ())
+        results = [x._spec for x in trace([time, start] if name == "ode" else [start]).results]
+        shape = solver_result(name, results, {"integrate": None, "minimize": ()}.get(name, first.shape))
+        return Sketch(
+            start.with_shape({"integrate": shape, "ode": (given[-1].size, *first.shape)}.get(name, first.shape))
+        )
