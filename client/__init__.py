@@ -18,6 +18,8 @@ from tapewire.client import functions, ops
 from tapewire.client.connection import connect, connect_blocking
 from tapewire.client.context import Context
 from tapewire.client.functions import *  # noqa: F403
+from tapewire.client.functions import float as float
+from tapewire.client.functions import int as int
 from tapewire.client.optimizers.algorithms import SGD, Adam, Momentum
 from tapewire.client.replicas import all_reduce, replicate, shards
 from tapewire.client.tape import Tape

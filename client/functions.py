@@ -1,28 +1,54 @@
 """The formulas' functions, for tensors: `tw.sum`, `tw.tanh` and the rest."""
 
+import builtins
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tapewire.client.dispatch.current import session_of
 from tapewire.client.tensor import Tensor
-from tapewire.executor.ops.notation import first_tensor, packed
+from tapewire.executor.ops.notation import Operand, first_tensor, packed
+from tapewire.executor.ops.spec import spec
 from tapewire.library.functions import FUNCTIONS
+from tapewire.library.static import static
+from tapewire.wire.dtypes import FLOAT64, Array
+
+
+class _Size(Operand):
+    """A size, as in `tw.zeros(3)`, through which ops can be issued although nothing was uploaded."""
+
+    __slots__ = ("_value",)
+
+    def __init__(self, value: Array) -> None:
+        self._value = value
+        self._spec = spec(FLOAT64, value.shape)
+
+    def _known_value(self) -> Array:
+        return self._value
+
+    def _op(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
+        return session_of(operands).issue(name, operands, attrs)
 
 
 def _taking_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lists of tensors are packed. With no tensor among its arguments, the first is made one."""
+    """Lists of tensors are packed. With no tensor among its arguments, the first that is no text is made one."""
+    first = next(iter(inspect.signature(function).parameters.values()))
+    place = builtins.int(first.annotation is str)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if args and not isinstance(args[0], Tensor):
-            args = tuple(map(packed, args))
-            if first_tensor([*args, *kwargs.values()]) is None:
-                args = (session_of(()).as_tensor(args[0]), *args[1:])
-        return function(*args, **kwargs)
+        if args and isinstance(args[0], Tensor):
+            return function(*args, **kwargs)
+        given = list(map(packed, args or ([kwargs.pop(first.name)] if first.name in kwargs else [])))
+        if len(given) > place and first_tensor([*given, *kwargs.values()]) is None:
+            is_data = place or first.annotation is Any
+            given[place] = session_of(()).as_tensor(given[place]) if is_data else _Size(static(given[0], first.name))
+        return function(*given, **kwargs)
 
-    return function if function.__name__ in ("stack", "concatenate") else call
+    return function if first.name == "arrays" else call
 
 
-__all__ = sorted(FUNCTIONS)
+# `from tapewire.client import *` leaves Python's own float and int alone.
+__all__ = sorted(FUNCTIONS.keys() - {"float", "int"})
 globals().update({name: _taking_arrays(function) for name, function in FUNCTIONS.items()})

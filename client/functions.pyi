@@ -1,4 +1,5 @@
 # Made from the op table by `make generate`.
+import builtins
 from collections.abc import Sequence
 from typing import Any as _Any
 
@@ -7,250 +8,788 @@ from tapewire.client.tensor import Tensor
 __all__ = [
     "abs",
     "acos",
+    "acosh",
     "all",
     "any",
+    "arange",
     "arccos",
+    "arccosh",
     "arcsin",
+    "arcsinh",
     "arctan",
     "arctan2",
+    "arctanh",
     "argmax",
     "argmin",
+    "argsort",
+    "array",
     "asin",
+    "asinh",
     "atan",
     "atan2",
+    "atanh",
+    "bernoulli_logit_lpmf",
+    "bernoulli_lpmf",
+    "beta_binomial_lpmf",
+    "beta_lpdf",
+    "betainc",
+    "bincount",
+    "binomial_logit_lpmf",
+    "binomial_lpmf",
+    "categorical_logit_lpmf",
+    "cauchy_lccdf",
+    "cauchy_lcdf",
+    "cauchy_lpdf",
+    "cbrt",
     "ceil",
+    "cho_solve",
+    "cholesky",
     "clip",
     "concatenate",
+    "convolve",
     "cos",
     "cosh",
+    "cross",
+    "cumprod",
     "cumsum",
+    "det",
+    "diag",
+    "diagonal",
+    "diff",
     "digamma",
+    "dirichlet_lpdf",
+    "dot",
+    "double_exponential_lpdf",
+    "eigh",
+    "eigvalsh",
+    "einsum",
     "elu",
     "erf",
     "erfc",
+    "erfcx",
+    "erfinv",
     "exp",
+    "exp2",
+    "expand_dims",
+    "expm",
     "expm1",
+    "exponential_lccdf",
+    "exponential_lcdf",
+    "exponential_lpdf",
+    "eye",
+    "flip",
     "floor",
+    "full",
+    "gamma",
+    "gamma_lccdf",
+    "gamma_lcdf",
+    "gamma_lpdf",
+    "gammainc",
+    "gammaincc",
+    "hypot",
+    "i0",
+    "i1",
+    "interp",
+    "inv",
+    "inv_gamma_lpdf",
     "isfinite",
     "isinf",
     "isnan",
+    "kron",
+    "lbeta",
+    "lchoose",
     "lgamma",
+    "linspace",
+    "ln",
     "log",
+    "log1mexp",
     "log1p",
+    "log2",
+    "log10",
+    "log_ndtr",
+    "log_sigmoid",
     "log_softmax",
+    "logaddexp",
+    "logdet",
+    "logistic_lccdf",
+    "logistic_lcdf",
+    "logistic_lpdf",
+    "logit",
+    "lognormal_lccdf",
+    "lognormal_lcdf",
+    "lognormal_lpdf",
     "logsumexp",
+    "lstsq",
     "matmul",
+    "matrix_power",
     "max",
     "maximum",
     "mean",
     "min",
     "minimum",
+    "multi_normal_cholesky_lpdf",
+    "multi_normal_lpdf",
+    "ndtr",
+    "ndtri",
+    "neg_binomial_2_log_lpmf",
+    "neg_binomial_2_lpmf",
+    "norm",
+    "normal_lccdf",
+    "normal_lcdf",
+    "normal_lpdf",
+    "ones",
+    "ones_like",
+    "outer",
+    "pad",
+    "poisson_log_lpmf",
+    "poisson_lpmf",
+    "polyval",
     "power",
     "prod",
+    "qr",
+    "ravel",
     "relu",
+    "repeat",
     "reshape",
+    "roll",
     "round",
     "rsqrt",
+    "searchsorted",
     "sigmoid",
     "sign",
     "sin",
+    "sinc",
     "sinh",
+    "slogdet",
     "softmax",
     "softplus",
+    "solve",
+    "solve_triangular",
+    "sort",
     "sqrt",
     "square",
+    "squeeze",
     "stack",
+    "std",
     "stop_gradient",
+    "student_t_lccdf",
+    "student_t_lcdf",
+    "student_t_lpdf",
     "sum",
+    "svd",
+    "take",
     "tan",
     "tanh",
+    "tile",
+    "trace",
     "transpose",
+    "tril",
+    "triu",
+    "uniform_lpdf",
+    "var",
+    "weibull_lccdf",
+    "weibull_lcdf",
+    "weibull_lpdf",
     "where",
+    "xlog1py",
     "xlogy",
+    "zeros",
+    "zeros_like",
 ]
 
 def abs(x: _Any) -> Tensor:
-    """The op Abs, with NumPy's arguments."""
+    """The absolute value. Its slope at 0 is 0."""
 
 def acos(x: _Any) -> Tensor:
-    """The op Acos, with NumPy's arguments."""
+    """The inverse cosine."""
 
-def all(x: _Any, axis: int | Sequence[int] | None = ..., keepdims: bool = ...) -> Tensor:
-    """The op All, with NumPy's arguments."""
+def acosh(x: _Any) -> Tensor:
+    """The inverse hyperbolic cosine."""
 
-def any(x: _Any, axis: int | Sequence[int] | None = ..., keepdims: bool = ...) -> Tensor:
-    """The op Any, with NumPy's arguments."""
+def all(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
+    """Whether every element is true."""
+
+def any(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
+    """Whether some element is true."""
+
+def arange(start: _Any, stop: _Any = ..., step: _Any = ..., dtype: _Any = ...) -> Tensor:
+    """The numbers from start up to, but without, stop. A single argument is the stop, and the start is then 0."""
 
 def arccos(x: _Any) -> Tensor:
-    """The op Acos, with NumPy's arguments."""
+    """The inverse cosine."""
+
+def arccosh(x: _Any) -> Tensor:
+    """The inverse hyperbolic cosine."""
 
 def arcsin(x: _Any) -> Tensor:
-    """The op Asin, with NumPy's arguments."""
+    """The inverse sine."""
+
+def arcsinh(x: _Any) -> Tensor:
+    """The inverse hyperbolic sine."""
 
 def arctan(x: _Any) -> Tensor:
-    """The op Atan, with NumPy's arguments."""
+    """The inverse tangent."""
 
 def arctan2(x1: _Any, x2: _Any) -> Tensor:
-    """The op Atan2, with NumPy's arguments."""
+    """The angle of the point (x2, x1)."""
 
-def argmax(x: _Any, axis: int | Sequence[int] | None = ...) -> Tensor:
-    """The op ArgMax, with NumPy's arguments."""
+def arctanh(x: _Any) -> Tensor:
+    """The inverse hyperbolic tangent."""
 
-def argmin(x: _Any, axis: int | Sequence[int] | None = ...) -> Tensor:
-    """The op ArgMin, with NumPy's arguments."""
+def argmax(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """The position of the first largest element."""
+
+def argmin(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """The position of the first smallest element."""
+
+def argsort(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """The positions that would sort x along an axis. Equal elements keep their order, and NaN comes last."""
+
+def array(x: _Any, dtype: _Any = ...) -> Tensor:
+    """A tensor from nested lists of numbers or tensors."""
 
 def asin(x: _Any) -> Tensor:
-    """The op Asin, with NumPy's arguments."""
+    """The inverse sine."""
+
+def asinh(x: _Any) -> Tensor:
+    """The inverse hyperbolic sine."""
 
 def atan(x: _Any) -> Tensor:
-    """The op Atan, with NumPy's arguments."""
+    """The inverse tangent."""
 
 def atan2(x1: _Any, x2: _Any) -> Tensor:
-    """The op Atan2, with NumPy's arguments."""
+    """The angle of the point (x2, x1)."""
+
+def atanh(x: _Any) -> Tensor:
+    """The inverse hyperbolic tangent."""
+
+def bernoulli_logit_lpmf(k: _Any, alpha: _Any) -> Tensor:
+    """bernoulli_lpmf, with the chance sigmoid(alpha)."""
+
+def bernoulli_lpmf(k: _Any, theta: _Any) -> Tensor:
+    """The log probability of 0 or 1, where 1 has the chance theta."""
+
+def beta_binomial_lpmf(k: _Any, n: _Any, alpha: _Any, beta: _Any) -> Tensor:
+    """binomial_lpmf, with a chance that is drawn from beta(alpha, beta)."""
+
+def beta_lpdf(y: _Any, alpha: _Any, beta: _Any) -> Tensor:
+    """The beta log density, with the shapes alpha and beta."""
+
+def betainc(a: _Any, b: _Any, x: _Any) -> Tensor:
+    """The regularised incomplete beta function."""
+
+def bincount(x: _Any, weights: _Any = ..., minlength: _Any = ...) -> Tensor:
+    """How often each whole number from 0 occurs in x, or the sum of its weights.
+
+    Where x is not known ahead, as in a loop, the length is minlength and a larger x fails.
+    """
+
+def binomial_logit_lpmf(k: _Any, n: _Any, alpha: _Any) -> Tensor:
+    """binomial_lpmf, with the chance sigmoid(alpha)."""
+
+def binomial_lpmf(k: _Any, n: _Any, theta: _Any) -> Tensor:
+    """The log probability of k successes in n trials, each with the chance theta."""
+
+def categorical_logit_lpmf(k: _Any, beta: _Any) -> Tensor:
+    """The log probability of the class k, counted from 0, where softmax(beta) along the last axis gives the chances."""
+
+def cauchy_lccdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """The log probability of more than y, under cauchy_lpdf."""
+
+def cauchy_lcdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """The log probability of at most y, under cauchy_lpdf."""
+
+def cauchy_lpdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """Cauchy's log density, with the location mu and the scale sigma."""
+
+def cbrt(x: _Any) -> Tensor:
+    """The cube root, also of a negative number."""
 
 def ceil(x: _Any) -> Tensor:
-    """The op Ceil, with NumPy's arguments."""
+    """The smallest whole number not below x."""
+
+def cho_solve(L: _Any, b: _Any) -> Tensor:
+    """solve(L @ L.T, b), given the lower triangle L from cholesky."""
+
+def cholesky(a: _Any, upper: _Any = ...) -> Tensor:
+    """The lower triangle L with L @ L.T = a, or its transpose. It is NaN unless a is positive definite."""
 
 def clip(x: _Any, min: _Any = ..., max: _Any = ...) -> Tensor:
     """x, held between the bounds. Either may be None."""
 
-def concatenate(arrays: Sequence[_Any], axis: int | Sequence[int] | None = ...) -> Tensor:
+def concatenate(arrays: Sequence[_Any], axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
     """Tensors joined along an axis they have."""
 
+def convolve(a: _Any, v: _Any, mode: _Any = ...) -> Tensor:
+    """The convolution of two vectors. The mode 'same' keeps the longer one's length, and 'valid' only full overlaps."""
+
 def cos(x: _Any) -> Tensor:
-    """The op Cos, with NumPy's arguments."""
+    """The cosine."""
 
 def cosh(x: _Any) -> Tensor:
-    """The op Cosh, with NumPy's arguments."""
+    """The hyperbolic cosine."""
 
-def cumsum(x: _Any, axis: int | Sequence[int] | None = ...) -> Tensor:
-    """The op Cumsum, with NumPy's arguments."""
+def cross(a: _Any, b: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """The cross product of vectors of 3 elements. Of vectors of 2, its only component."""
+
+def cumprod(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """Running products along an axis, or along the flattened tensor."""
+
+def cumsum(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """Running sums along an axis, or along the flattened tensor."""
+
+def det(a: _Any) -> Tensor:
+    """The determinant. Its first and second derivatives are right at a singular matrix too."""
+
+def diag(x: _Any, k: _Any = ...) -> Tensor:
+    """A matrix with this vector on its k-th diagonal; or, of a matrix, that diagonal."""
+
+def diagonal(x: _Any, offset: _Any = ..., axis1: _Any = ..., axis2: _Any = ...) -> Tensor:
+    """The diagonal of two axes, as a new last axis. A positive offset is above the main one."""
+
+def diff(
+    x: _Any,
+    n: _Any = ...,
+    axis: builtins.int | Sequence[builtins.int] | None = ...,
+    prepend: _Any = ...,
+    append: _Any = ...,
+) -> Tensor:
+    """The differences of neighbours along an axis, taken n times, with any values put at the ends first."""
 
 def digamma(x: _Any) -> Tensor:
-    """The op Digamma, with NumPy's arguments."""
+    """The derivative of Lgamma."""
+
+def dirichlet_lpdf(y: _Any, alpha: _Any) -> Tensor:
+    """Dirichlet's log density of shares that sum to 1 along the last axis."""
+
+def dot(a: _Any, b: _Any) -> Tensor:
+    """The sum of products over a's last axis and b's last but one: a @ b, for vectors and matrices."""
+
+def double_exponential_lpdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """Laplace's log density, with the location mu and the scale sigma."""
+
+def eigh(a: _Any, UPLO: _Any = ...) -> tuple[Tensor, Tensor]:
+    """A symmetric matrix's eigenvalues, rising, and its eigenvectors as columns. It reads the lower triangle."""
+
+def eigvalsh(a: _Any, UPLO: _Any = ...) -> Tensor:
+    """A symmetric matrix's eigenvalues, rising."""
+
+def einsum(subscripts: _Any, *operands: _Any) -> Tensor:
+    """Sums of products in Einstein's notation, such as einsum('ij,j->i', A, x)."""
 
 def elu(x: _Any) -> Tensor:
-    """The op Elu, with NumPy's arguments."""
+    """x above 0, exp(x) - 1 elsewhere."""
 
 def erf(x: _Any) -> Tensor:
-    """The op Erf, with NumPy's arguments."""
+    """The error function."""
 
 def erfc(x: _Any) -> Tensor:
-    """The op Erfc, with NumPy's arguments."""
+    """1 - erf(x), accurate for large x."""
+
+def erfcx(x: _Any) -> Tensor:
+    """exp(x^2) * erfc(x), without overflow."""
+
+def erfinv(x: _Any) -> Tensor:
+    """The inverse of the error function."""
 
 def exp(x: _Any) -> Tensor:
-    """The op Exp, with NumPy's arguments."""
+    """e to the power x."""
+
+def exp2(x: _Any) -> Tensor:
+    """2 to the power x."""
+
+def expand_dims(x: _Any, axis: builtins.int | Sequence[builtins.int] | None) -> Tensor:
+    """x with a new axis of size 1 at each given place."""
+
+def expm(a: _Any) -> Tensor:
+    """The matrix exponential."""
 
 def expm1(x: _Any) -> Tensor:
-    """The op Expm1, with NumPy's arguments."""
+    """exp(x) - 1, accurate near 0."""
+
+def exponential_lccdf(y: _Any, beta: _Any) -> Tensor:
+    """The log probability of more than y, under exponential_lpdf."""
+
+def exponential_lcdf(y: _Any, beta: _Any) -> Tensor:
+    """The log probability of at most y, under exponential_lpdf."""
+
+def exponential_lpdf(y: _Any, beta: _Any) -> Tensor:
+    """The exponential log density, with the rate beta."""
+
+def eye(n: _Any, m: _Any = ..., k: _Any = ..., dtype: _Any = ...) -> Tensor:
+    """The identity matrix; or n rows and m columns, with ones on the k-th diagonal above the main one."""
+
+def flip(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """x reversed along all axes, or along the given ones."""
+
+def float(x: _Any) -> Tensor:
+    """x as floats: a comparison becomes 0 or 1."""
 
 def floor(x: _Any) -> Tensor:
-    """The op Floor, with NumPy's arguments."""
+    """The largest whole number not above x."""
+
+def full(shape: builtins.int | Sequence[builtins.int], fill_value: _Any, dtype: _Any = ...) -> Tensor:
+    """One value throughout, or a tensor broadcast to the shape."""
+
+def gamma(x: _Any) -> Tensor:
+    """The gamma function."""
+
+def gamma_lccdf(y: _Any, alpha: _Any, beta: _Any) -> Tensor:
+    """The log probability of more than y, under gamma_lpdf."""
+
+def gamma_lcdf(y: _Any, alpha: _Any, beta: _Any) -> Tensor:
+    """The log probability of at most y, under gamma_lpdf."""
+
+def gamma_lpdf(y: _Any, alpha: _Any, beta: _Any) -> Tensor:
+    """The gamma log density, with the shape alpha and the rate beta."""
+
+def gammainc(a: _Any, x: _Any) -> Tensor:
+    """The regularised lower incomplete gamma function."""
+
+def gammaincc(a: _Any, x: _Any) -> Tensor:
+    """1 - gammainc(a, x), accurate where that is small."""
+
+def hypot(x1: _Any, x2: _Any) -> Tensor:
+    """sqrt(x1^2 + x2^2), without overflow. Its slope at the origin is 0."""
+
+def i0(x: _Any) -> Tensor:
+    """The modified Bessel function of the first kind and order 0."""
+
+def i1(x: _Any) -> Tensor:
+    """The modified Bessel function of the first kind and order 1."""
+
+def int(x: _Any) -> Tensor:
+    """x as int64, rounded towards 0. It has no gradient."""
+
+def interp(x: _Any, xp: _Any, fp: _Any, left: _Any = ..., right: _Any = ...) -> Tensor:
+    """The broken line through the points (xp, fp), at x. xp rises; beyond its ends the line is level."""
+
+def inv(a: _Any) -> Tensor:
+    """The inverse. A singular matrix fails. To apply it to something, solve is quicker and more accurate."""
+
+def inv_gamma_lpdf(y: _Any, alpha: _Any, beta: _Any) -> Tensor:
+    """The inverse gamma log density, with the shape alpha and the scale beta."""
 
 def isfinite(x: _Any) -> Tensor:
-    """The op IsFinite, with NumPy's arguments."""
+    """Whether x is neither NaN nor infinite."""
 
 def isinf(x: _Any) -> Tensor:
-    """The op IsInf, with NumPy's arguments."""
+    """Whether x is infinite."""
 
 def isnan(x: _Any) -> Tensor:
-    """The op IsNan, with NumPy's arguments."""
+    """Whether x is NaN."""
+
+def kron(a: _Any, b: _Any) -> Tensor:
+    """The Kronecker product: a block a[i, j] * b for each element of a."""
+
+def lbeta(a: _Any, b: _Any) -> Tensor:
+    """The logarithm of the beta function, accurate also where one argument is huge."""
+
+def lchoose(n: _Any, k: _Any) -> Tensor:
+    """The logarithm of the binomial coefficient, also for real n and k."""
 
 def lgamma(x: _Any) -> Tensor:
-    """The op Lgamma, with NumPy's arguments."""
+    """log |gamma(x)|."""
+
+def linspace(start: _Any, stop: _Any, num: _Any = ..., endpoint: _Any = ...) -> Tensor:
+    """num evenly spaced numbers from start to stop, along a new first axis. It has a gradient for both ends."""
+
+def ln(x: _Any) -> Tensor:
+    """The natural logarithm."""
 
 def log(x: _Any) -> Tensor:
-    """The op Log, with NumPy's arguments."""
+    """The natural logarithm."""
+
+def log10(x: _Any) -> Tensor:
+    """The logarithm to base 10."""
+
+def log1mexp(x: _Any) -> Tensor:
+    """log(1 - exp(x)) for x below 0, accurate near 0 and far from it."""
 
 def log1p(x: _Any) -> Tensor:
-    """The op Log1p, with NumPy's arguments."""
+    """log(1 + x), accurate near 0."""
 
-def log_softmax(x: _Any, axis: int | Sequence[int] | None = ...) -> Tensor:
-    """The op LogSoftmax, with NumPy's arguments."""
+def log2(x: _Any) -> Tensor:
+    """The logarithm to base 2."""
 
-def logsumexp(x: _Any, axis: int | Sequence[int] | None = ..., keepdims: bool = ...) -> Tensor:
-    """The op LogSumExp, with NumPy's arguments."""
+def log_ndtr(x: _Any) -> Tensor:
+    """The logarithm of the standard normal distribution function."""
+
+def log_sigmoid(x: _Any) -> Tensor:
+    """log(sigmoid(x)), accurate in both tails."""
+
+def log_softmax(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """x - logsumexp(x) along an axis."""
+
+def logaddexp(x1: _Any, x2: _Any) -> Tensor:
+    """log(exp(x1) + exp(x2)), without overflow."""
+
+def logdet(a: _Any) -> Tensor:
+    """log(det(a)), without overflow. It is NaN where the determinant is negative."""
+
+def logistic_lccdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """The log probability of more than y, under logistic_lpdf."""
+
+def logistic_lcdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """The log probability of at most y, under logistic_lpdf."""
+
+def logistic_lpdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """The logistic log density, with the location mu and the scale sigma."""
+
+def logit(x: _Any) -> Tensor:
+    """log(x / (1 - x)), the inverse of sigmoid."""
+
+def lognormal_lccdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """The log probability of more than y, under lognormal_lpdf."""
+
+def lognormal_lcdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """The log probability of at most y, under lognormal_lpdf."""
+
+def lognormal_lpdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """The log density of a y whose logarithm is normal(mu, sigma)."""
+
+def logsumexp(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
+    """log(sum(exp(x))), without overflow."""
+
+def lstsq(a: _Any, b: _Any) -> Tensor:
+    """The x that brings a @ x nearest to b; of several, the shortest. Only x is returned."""
 
 def matmul(a: _Any, b: _Any) -> Tensor:
-    """`a @ b`: a vector is a row on the left and a column on the right, and leading axes broadcast."""
+    """a @ b: a vector is a row on the left and a column on the right, and leading axes broadcast."""
 
-def max(x: _Any, axis: int | Sequence[int] | None = ..., keepdims: bool = ...) -> Tensor:
-    """The op Max, with NumPy's arguments."""
+def matrix_power(a: _Any, n: _Any) -> Tensor:
+    """a multiplied by itself n times. A negative n raises the inverse."""
+
+def max(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
+    """The largest element. To compare two tensors, use maximum."""
 
 def maximum(x1: _Any, x2: _Any) -> Tensor:
-    """The op Maximum, with NumPy's arguments."""
+    """The larger of the two. A tie shares the gradient evenly."""
 
-def mean(x: _Any, axis: int | Sequence[int] | None = ..., keepdims: bool = ...) -> Tensor:
-    """The op Mean, with NumPy's arguments."""
+def mean(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
+    """The mean."""
 
-def min(x: _Any, axis: int | Sequence[int] | None = ..., keepdims: bool = ...) -> Tensor:
-    """The op Min, with NumPy's arguments."""
+def min(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
+    """The smallest element. To compare two tensors, use minimum."""
 
 def minimum(x1: _Any, x2: _Any) -> Tensor:
-    """The op Minimum, with NumPy's arguments."""
+    """The smaller of the two. A tie shares the gradient evenly."""
+
+def multi_normal_cholesky_lpdf(y: _Any, mu: _Any, L: _Any) -> Tensor:
+    """multi_normal_lpdf with the covariance L @ L.T. It reads L's lower triangle, whose diagonal must be positive."""
+
+def multi_normal_lpdf(y: _Any, mu: _Any, Sigma: _Any) -> Tensor:
+    """The multivariate normal log density, with a covariance that is symmetric and positive definite."""
+
+def ndtr(x: _Any) -> Tensor:
+    """The standard normal distribution function."""
+
+def ndtri(x: _Any) -> Tensor:
+    """The inverse of the standard normal distribution function."""
+
+def neg_binomial_2_log_lpmf(k: _Any, eta: _Any, phi: _Any) -> Tensor:
+    """neg_binomial_2_lpmf, with the mean exp(eta)."""
+
+def neg_binomial_2_lpmf(k: _Any, mu: _Any, phi: _Any) -> Tensor:
+    """The negative binomial log probability, with the mean mu and the variance mu + mu^2 / phi."""
+
+def norm(
+    x: _Any, ord: _Any = ..., axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...
+) -> Tensor:
+    """The root of the sum of squares, whose slope at 0 is 0; or another of NumPy's norms of a vector or a matrix."""
+
+def normal_lccdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """The log probability of more than y, under normal_lpdf."""
+
+def normal_lcdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """The log probability of at most y, under normal_lpdf."""
+
+def normal_lpdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """The normal log density, with the mean mu and the standard deviation sigma."""
+
+def ones(shape: builtins.int | Sequence[builtins.int], dtype: _Any = ...) -> Tensor:
+    """Ones, given a length or a tuple of sizes."""
+
+def ones_like(x: _Any, dtype: _Any = ...) -> Tensor:
+    """Ones of x's shape and dtype."""
+
+def outer(a: _Any, b: _Any) -> Tensor:
+    """The matrix of every product a[i] * b[j]."""
+
+def pad(x: _Any, pad_width: _Any, mode: _Any = ..., constant_values: _Any = ...) -> Tensor:
+    """x with a border: one width, (before, after), or such a pair for each axis.
+
+    The mode may also be 'edge', 'wrap', 'reflect' or 'symmetric'.
+    """
+
+def poisson_log_lpmf(k: _Any, alpha: _Any) -> Tensor:
+    """poisson_lpmf, with the mean exp(alpha)."""
+
+def poisson_lpmf(k: _Any, rate: _Any) -> Tensor:
+    """Poisson's log probability of the count k, with this mean."""
+
+def polyval(p: _Any, x: _Any) -> Tensor:
+    """The polynomial with the coefficients p, highest power first, at x."""
 
 def power(x1: _Any, x2: _Any) -> Tensor:
-    """The op Pow, with NumPy's arguments."""
+    """x1 to the power x2."""
 
-def prod(x: _Any, axis: int | Sequence[int] | None = ..., keepdims: bool = ...) -> Tensor:
-    """The op Prod, with NumPy's arguments."""
+def prod(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
+    """The product."""
+
+def qr(a: _Any, mode: _Any = ...) -> _Any:
+    """Q, with orthonormal columns, and the upper triangle R, where a = Q @ R.
+
+    The mode 'complete' makes Q square, and 'r' gives R alone.
+    """
+
+def ravel(x: _Any) -> Tensor:
+    """The elements as a vector, row after row."""
 
 def relu(x: _Any) -> Tensor:
-    """The op Relu, with NumPy's arguments."""
+    """max(x, 0). Its slope at 0 is 0."""
 
-def reshape(x: _Any, shape: int | Sequence[int]) -> Tensor:
+def repeat(x: _Any, repeats: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """Each element, repeated in its place: all equally often, or each by its own count."""
+
+def reshape(x: _Any, shape: builtins.int | Sequence[builtins.int]) -> Tensor:
     """The same elements in another shape, in which one size may be -1."""
 
+def roll(x: _Any, shift: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """x shifted along an axis, or as if flat. What leaves at the end comes back at the start."""
+
 def round(x: _Any) -> Tensor:
-    """The op Round, with NumPy's arguments."""
+    """The nearest whole number; halves go to the even one."""
 
 def rsqrt(x: _Any) -> Tensor:
-    """The op Rsqrt, with NumPy's arguments."""
+    """1 / sqrt(x)."""
+
+def searchsorted(a: _Any, v: _Any, side: _Any = ...) -> Tensor:
+    """Where each v belongs in the sorted vector a: before equal elements, or with side='right' after them."""
 
 def sigmoid(x: _Any) -> Tensor:
-    """The op Sigmoid, with NumPy's arguments."""
+    """1 / (1 + exp(-x))."""
 
 def sign(x: _Any) -> Tensor:
-    """The op Sign, with NumPy's arguments."""
+    """-1, 0 or 1."""
 
 def sin(x: _Any) -> Tensor:
-    """The op Sin, with NumPy's arguments."""
+    """The sine."""
+
+def sinc(x: _Any) -> Tensor:
+    """sin(pi * x) / (pi * x), and 1 at 0."""
 
 def sinh(x: _Any) -> Tensor:
-    """The op Sinh, with NumPy's arguments."""
+    """The hyperbolic sine."""
 
-def softmax(x: _Any, axis: int | Sequence[int] | None = ...) -> Tensor:
-    """The op Softmax, with NumPy's arguments."""
+def slogdet(a: _Any) -> tuple[Tensor, Tensor]:
+    """The sign of the determinant, and the logarithm of its size."""
+
+def softmax(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """exp(x) / sum(exp(x)) along an axis, without overflow."""
 
 def softplus(x: _Any) -> Tensor:
-    """The op Softplus, with NumPy's arguments."""
+    """log(1 + exp(x)), without overflow."""
+
+def solve(a: _Any, b: _Any) -> Tensor:
+    """The x with a @ x = b, where b is a vector or a matrix. A singular a fails."""
+
+def solve_triangular(a: _Any, b: _Any, trans: _Any = ..., lower: _Any = ..., unit_diagonal: _Any = ...) -> Tensor:
+    """solve, reading only a's upper triangle, or its lower. With trans=1, a is transposed."""
+
+def sort(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """x in rising order along an axis. Each element takes its gradient with it."""
 
 def sqrt(x: _Any) -> Tensor:
-    """The op Sqrt, with NumPy's arguments."""
+    """The square root."""
 
 def square(x: _Any) -> Tensor:
-    """The op Square, with NumPy's arguments."""
+    """x * x."""
 
-def stack(arrays: Sequence[_Any], axis: int | Sequence[int] | None = ...) -> Tensor:
+def squeeze(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """x without its axes of size 1, or without the given ones."""
+
+def stack(arrays: Sequence[_Any], axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
     """Tensors of one shape, along a new axis."""
 
-def stop_gradient(x: _Any) -> Tensor:
-    """The op StopGradient, with NumPy's arguments."""
+def std(
+    x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., ddof: _Any = ..., keepdims: bool = ...
+) -> Tensor:
+    """The square root of var. Where all elements are equal, its slope is 0."""
 
-def sum(x: _Any, axis: int | Sequence[int] | None = ..., keepdims: bool = ...) -> Tensor:
-    """The op Sum, with NumPy's arguments."""
+def stop_gradient(x: _Any) -> Tensor:
+    """x, with no gradient."""
+
+def student_t_lccdf(y: _Any, nu: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """The log probability of more than y, under student_t_lpdf."""
+
+def student_t_lcdf(y: _Any, nu: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """The log probability of at most y, under student_t_lpdf."""
+
+def student_t_lpdf(y: _Any, nu: _Any, mu: _Any, sigma: _Any) -> Tensor:
+    """Student's log density, with nu degrees of freedom, the location mu and the scale sigma."""
+
+def sum(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
+    """The sum of all elements, or along some axes."""
+
+def svd(a: _Any, full_matrices: _Any = ..., compute_uv: _Any = ...) -> _Any:
+    """U, the singular values s, falling, and Vt, where a = (U * s) @ Vt.
+
+    For that product of a matrix that is not square, give full_matrices=False. compute_uv=False gives s alone.
+    """
+
+def take(x: _Any, indices: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """The elements at these positions of the flattened x, or the slices along an axis."""
 
 def tan(x: _Any) -> Tensor:
-    """The op Tan, with NumPy's arguments."""
+    """The tangent."""
 
 def tanh(x: _Any) -> Tensor:
-    """The op Tanh, with NumPy's arguments."""
+    """The hyperbolic tangent."""
 
-def transpose(x: _Any, axes: Sequence[int] | None = ...) -> Tensor:
+def tile(x: _Any, reps: _Any) -> Tensor:
+    """The whole of x, repeated along each axis."""
+
+def trace(x: _Any, offset: _Any = ..., axis1: _Any = ..., axis2: _Any = ...) -> Tensor:
+    """The sum of a diagonal."""
+
+def transpose(x: _Any, axes: Sequence[builtins.int] | None = ...) -> Tensor:
     """x with its axes in the given order, or reversed."""
+
+def tril(x: _Any, k: _Any = ...) -> Tensor:
+    """Each matrix with zeros above its k-th diagonal."""
+
+def triu(x: _Any, k: _Any = ...) -> Tensor:
+    """Each matrix with zeros below its k-th diagonal."""
+
+def uniform_lpdf(y: _Any, alpha: _Any, beta: _Any) -> Tensor:
+    """The uniform log density, from alpha to beta."""
+
+def var(
+    x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., ddof: _Any = ..., keepdims: bool = ...
+) -> Tensor:
+    """The variance, divided by the count less ddof. R's var has ddof=1."""
+
+def weibull_lccdf(y: _Any, alpha: _Any, sigma: _Any) -> Tensor:
+    """The log probability of more than y, under weibull_lpdf."""
+
+def weibull_lcdf(y: _Any, alpha: _Any, sigma: _Any) -> Tensor:
+    """The log probability of at most y, under weibull_lpdf."""
+
+def weibull_lpdf(y: _Any, alpha: _Any, sigma: _Any) -> Tensor:
+    """Weibull's log density, with the shape alpha and the scale sigma."""
 
 def where(condition: _Any, x: _Any, y: _Any) -> Tensor:
     """x where the condition is true or not zero, y elsewhere."""
 
+def xlog1py(x1: _Any, x2: _Any) -> Tensor:
+    """x1 * log(1 + x2), and 0 where x1 is 0."""
+
 def xlogy(x1: _Any, x2: _Any) -> Tensor:
-    """The op Xlogy, with NumPy's arguments."""
+    """x1 * log(x2), and 0 where x1 is 0."""
+
+def zeros(shape: builtins.int | Sequence[builtins.int], dtype: _Any = ...) -> Tensor:
+    """Zeros, given a length or a tuple of sizes."""
+
+def zeros_like(x: _Any, dtype: _Any = ...) -> Tensor:
+    """Zeros of x's shape and dtype."""

@@ -10,6 +10,9 @@ def Abs(x: _Any, /) -> Tensor:
 def Acos(x: _Any, /) -> Tensor:
     """The inverse cosine."""
 
+def Acosh(x: _Any, /) -> Tensor:
+    """The inverse hyperbolic cosine."""
+
 def AddN(*inputs: _Any) -> Tensor:
     """The sum of tensors of one shape."""
 
@@ -54,8 +57,14 @@ def ArgMax(x: _Any, /, *, axis: int = ...) -> Tensor:
 def ArgMin(x: _Any, /, *, axis: int = ...) -> Tensor:
     """The position of the first smallest element along `axis`, as int64."""
 
+def ArgSort(x: _Any, /, *, axis: int = ...) -> Tensor:
+    """The positions that would sort x along `axis`, as int64. Equal elements keep their order, and NaN comes last."""
+
 def Asin(x: _Any, /) -> Tensor:
     """The inverse sine."""
+
+def Asinh(x: _Any, /) -> Tensor:
+    """The inverse hyperbolic sine."""
 
 def Assign(variable: _Any, value: _Any, /) -> None:
     """Sets a variable to `value`, which broadcasts."""
@@ -72,11 +81,23 @@ def Atan(x: _Any, /) -> Tensor:
 def Atan2(y: _Any, x: _Any, /) -> Tensor:
     """The angle of the point (x, y)."""
 
+def Atanh(x: _Any, /) -> Tensor:
+    """The inverse hyperbolic tangent."""
+
 def AvgPool(input: _Any, /, *, ksize: int | Sequence[int], strides: int | Sequence[int], padding: str = ...) -> Tensor:
     """The mean of each window of `ksize`. Padding is not counted."""
 
 def BatchMatMulV2(x: _Any, y: _Any, /, *, adj_x: bool = ..., adj_y: bool = ...) -> Tensor:
     """Matrix products over the last two axes; the axes before them broadcast."""
+
+def BesselI0(x: _Any, /) -> Tensor:
+    """The modified Bessel function of the first kind and order 0."""
+
+def BesselI1(x: _Any, /) -> Tensor:
+    """The modified Bessel function of the first kind and order 1."""
+
+def Betainc(a: _Any, b: _Any, x: _Any, /) -> Tensor:
+    """The regularised incomplete beta function."""
 
 def BiasAdd(value: _Any, bias: _Any, /) -> Tensor:
     """`value` plus a vector along its last axis."""
@@ -89,6 +110,9 @@ def BroadcastTo(x: _Any, /, *, shape: int | Sequence[int]) -> Tensor:
 
 def Cast(x: _Any, /, *, dtype: _Any) -> Tensor:
     """x in another dtype. Floats become integers by truncation, and integers wrap."""
+
+def Cbrt(x: _Any, /) -> Tensor:
+    """The cube root, also of a negative number."""
 
 def Ceil(x: _Any, /) -> Tensor:
     """The smallest whole number not below x."""
@@ -140,6 +164,15 @@ def Erf(x: _Any, /) -> Tensor:
 def Erfc(x: _Any, /) -> Tensor:
     """1 - erf(x), accurate for large x."""
 
+def Erfcx(x: _Any, /) -> Tensor:
+    """exp(x^2) * erfc(x), without overflow."""
+
+def Erfinv(x: _Any, /) -> Tensor:
+    """The inverse of the error function."""
+
+def EuclideanNorm(x: _Any, /, *, axis: int | Sequence[int] | None = ..., keep_dims: bool = ...) -> Tensor:
+    """The root of the sum of squares, without overflow and with slope 0 at 0, over `axis`, or over all axes."""
+
 def Exp(x: _Any, /) -> Tensor:
     """e to the power x."""
 
@@ -161,6 +194,9 @@ def FloorDiv(x: _Any, y: _Any, /) -> Tensor:
 def FloorMod(x: _Any, y: _Any, /) -> Tensor:
     """The remainder of FloorDiv, with the sign of y."""
 
+def Gamma(x: _Any, /) -> Tensor:
+    """The gamma function."""
+
 def GatherV2(params: _Any, indices: _Any, /, *, axis: int = ...) -> Tensor:
     """The slices of `params` along `axis` at `indices`. An index out of range, or negative, fails."""
 
@@ -177,6 +213,12 @@ def Identity(x: _Any, /) -> Tensor:
 
 def IdentityN(*inputs: _Any) -> tuple[Tensor, ...]:
     """Each input, as a new tensor."""
+
+def Igamma(a: _Any, x: _Any, /) -> Tensor:
+    """The regularised lower incomplete gamma function."""
+
+def Igammac(a: _Any, x: _Any, /) -> Tensor:
+    """1 - Igamma(a, x), accurate where that is small."""
 
 def IsFinite(x: _Any, /) -> Tensor:
     """Whether x is neither NaN nor infinite."""
@@ -202,14 +244,32 @@ def Lgamma(x: _Any, /) -> Tensor:
 def Log(x: _Any, /) -> Tensor:
     """The natural logarithm."""
 
+def Log10(x: _Any, /) -> Tensor:
+    """The logarithm to base 10."""
+
 def Log1p(x: _Any, /) -> Tensor:
     """log(1 + x), accurate near 0."""
+
+def Log2(x: _Any, /) -> Tensor:
+    """The logarithm to base 2."""
+
+def LogIgamma(a: _Any, x: _Any, /, *, upper: bool = ...) -> Tensor:
+    """The logarithm of Igamma, or of Igammac if `upper`. It is finite also where those underflow."""
 
 def LogMatrixDeterminant(matrix: _Any, /) -> tuple[Tensor, ...]:
     """The sign of each determinant, and the logarithm of its size: 0 and -Infinity if it is singular."""
 
+def LogNdtr(x: _Any, /) -> Tensor:
+    """The logarithm of the standard normal distribution function."""
+
+def LogRisingFactorial(x: _Any, k: _Any, /) -> Tensor:
+    """lgamma(x + k) - lgamma(x), accurate also for a huge x."""
+
 def LogSoftmax(logits: _Any, /) -> Tensor:
     """The logarithm of Softmax, accurate at any spread."""
+
+def LogStudentT(nu: _Any, t: _Any, /) -> Tensor:
+    """The logarithm of Student's distribution function with nu degrees of freedom, finite also where it underflows."""
 
 def LogSumExp(x: _Any, /, *, axis: int | Sequence[int] | None = ..., keep_dims: bool = ...) -> Tensor:
     """log(sum(exp(x))), without overflow, over `axis`, or over all axes."""
@@ -226,8 +286,17 @@ def LogicalOr(x: _Any, y: _Any, /) -> Tensor:
 def MatMul(a: _Any, b: _Any, /, *, transpose_a: bool = ..., transpose_b: bool = ...) -> Tensor:
     """The product of two matrices, each transposed first if its flag is set."""
 
+def MatrixDeterminant(matrix: _Any, /) -> Tensor:
+    """The determinant. Its first and second derivatives are right at a singular matrix too."""
+
+def MatrixExponential(matrix: _Any, /) -> Tensor:
+    """The matrix exponential."""
+
 def MatrixInverse(matrix: _Any, /, *, adjoint: bool = ...) -> Tensor:
     """The inverse of each matrix, or of its transpose if `adjoint`. A singular matrix fails."""
+
+def MatrixPseudoInverse(matrix: _Any, /) -> Tensor:
+    """The Moore-Penrose inverse. Singular values below max(rows, columns) * 2.2e-16 of the largest count as 0."""
 
 def MatrixSolve(matrix: _Any, rhs: _Any, /, *, adjoint: bool = ...) -> Tensor:
     """The x with matrix @ x = rhs, the matrix transposed if `adjoint`. A singular matrix fails."""
@@ -255,6 +324,9 @@ def Minimum(x: _Any, y: _Any, /) -> Tensor:
 
 def Mul(x: _Any, y: _Any, /) -> Tensor:
     """x * y."""
+
+def Ndtri(x: _Any, /) -> Tensor:
+    """The inverse of the standard normal distribution function."""
 
 def Neg(x: _Any, /) -> Tensor:
     """-x."""
@@ -285,6 +357,9 @@ def Pow(x: _Any, y: _Any, /) -> Tensor:
 
 def Prod(x: _Any, /, *, axis: int | Sequence[int] | None = ..., keep_dims: bool = ...) -> Tensor:
     """The product over `axis`, or over all axes."""
+
+def Qr(matrix: _Any, /) -> tuple[Tensor, ...]:
+    """The reduced q, with orthonormal columns, and the upper triangle r: matrix = q r."""
 
 def RandomNormal(
     *, shape: int | Sequence[int], dtype: _Any = ..., seed: int | None = ..., parallel: bool | None = ...
@@ -338,6 +413,9 @@ def SelectV2(condition: _Any, x: _Any, y: _Any, /) -> Tensor:
     """x where the condition holds, y elsewhere."""
 
 Select = SelectV2
+
+def SelfAdjointEigV2(matrix: _Any, /) -> tuple[Tensor, ...]:
+    """A symmetric matrix's eigenvalues, rising, and its eigenvectors as columns, from its lower triangle."""
 
 def Shape(x: _Any, /) -> Tensor:
     """The shape of x, as int32."""
@@ -401,6 +479,9 @@ def Sub(x: _Any, y: _Any, /) -> Tensor:
 def Sum(x: _Any, /, *, axis: int | Sequence[int] | None = ..., keep_dims: bool = ...) -> Tensor:
     """The sum over `axis`, or over all axes."""
 
+def Svd(matrix: _Any, /) -> tuple[Tensor, ...]:
+    """The singular values s, falling, and a column of u and of v for each: matrix = u diag(s) v^T."""
+
 def Tan(x: _Any, /) -> Tensor:
     """The tangent."""
 
@@ -418,6 +499,9 @@ def Unpack(x: _Any, /, *, axis: int = ...) -> tuple[Tensor, ...]:
 
 def UnsortedSegmentSum(data: _Any, segment_ids: _Any, /, *, num_segments: int) -> Tensor:
     """Row i is the sum of the data whose id is i. Negative ids are left out; one too large fails."""
+
+def Xlog1py(x: _Any, y: _Any, /) -> Tensor:
+    """x * log(1 + y), and 0 where x is 0."""
 
 def Xlogy(x: _Any, y: _Any, /) -> Tensor:
     """x * log(y), and 0 where x is 0."""

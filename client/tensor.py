@@ -140,6 +140,7 @@ class WeakTensor(Tensor):
 
     __slots__ = ()
     NARROWEST = FLOAT16
+    _is_weak = True
 
 
 class _LargeWeakTensor(WeakTensor):

@@ -121,7 +121,8 @@ class BoundRule:
 
     def call(self, function: Partial, kept: Sequence[Term], given: Mapping[str, Any]) -> Any:
         """Runs a function whose parameters name what is `given`, or what this rule keeps."""
-        known = {"bound": self.bound, "inputs": kept[: len(self.kept_inputs)], **given}
+        count = len(self.kept_inputs)
+        known = {"bound": self.bound, "inputs": kept[:count], "outputs": kept[count:], **given}
         names = _parameters(function)
         return function(
             *(known[name] if name in known else kept[self._places[name] - len(ARGUMENTS)] for name in names)

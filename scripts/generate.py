@@ -12,6 +12,7 @@ from tapewire.app.settings import Settings
 from tapewire.executor.ops.control import CONTROL_OPS
 from tapewire.executor.ops.listing import list_ops
 from tapewire.executor.ops.record import OPS
+from tapewire.frontends.formula.listing import list_library
 from tapewire.library.functions import FUNCTIONS
 
 ROOT = Path(__file__).parent.parent
@@ -29,12 +30,13 @@ ATTR_TYPES = {
     "list[list[int]]": "Sequence[Sequence[int]]",
 }
 FUNCTION_TYPES = {
-    "axis": "int | Sequence[int] | None",
-    "axes": "Sequence[int] | None",
-    "shape": "int | Sequence[int]",
+    "axis": "builtins.int | Sequence[builtins.int] | None",
+    "axes": "Sequence[builtins.int] | None",
+    "shape": "builtins.int | Sequence[builtins.int]",
     "keepdims": "bool",
     "arrays": "Sequence[_Any]",
 }
+RESULT_TYPES = {"slogdet": "tuple[Tensor, Tensor]", "eigh": "tuple[Tensor, Tensor]", "svd": "_Any", "qr": "_Any"}
 REFERENCE_GROUPS = {
     "Connecting": ["connect", "connect_blocking"],
     "Working in a context": ["Context"],
@@ -95,14 +97,35 @@ def ops_stub():
 
 
 def functions_stub():
-    text = f"{STUB_HEAD}\n__all__ = {sorted(FUNCTIONS)}\n"
+    """It defines `float` and `int`, so it names Python's own through their module."""
+    text = STUB_HEAD.replace("from collections", "import builtins\nfrom collections", 1)
+    text += f"\n__all__ = {tw.functions.__all__}\n"
     for name, function in sorted(FUNCTIONS.items()):
+        signature = inspect.signature(function)
         params = [
-            f"{p.name}: {FUNCTION_TYPES.get(p.name, '_Any')}" + ("" if p.default is p.empty else " = ...")
-            for p in inspect.signature(function).parameters.values()
+            f"{'*' * (p.kind is p.VAR_POSITIONAL)}{p.name}: {FUNCTION_TYPES.get(p.name, '_Any')}"
+            + ("" if p.default is p.empty else " = ...")
+            for p in signature.parameters.values()
         ]
-        text += f'\ndef {name}({", ".join(params)}) -> Tensor:\n    """{function.__doc__}"""\n'
+        result = RESULT_TYPES.get(name, "Tensor")
+        text += f'\ndef {name}({", ".join(params)}) -> {result}:\n    """{function.__doc__}"""\n'
     return text
+
+
+def library_page():
+    blocks = [
+        "# Library reference",
+        "<!-- Made from the docstrings by `make generate`. -->",
+        "Every function that a [formula](formulas.md) can call. `GET /v1/library` gives this list as JSON.\n"
+        "[The library](library.md) has examples, the conventions and the limits.",
+    ]
+    subjects = {}
+    for entry in list_library().functions:
+        doc = entry.doc.replace("|", "\\|").replace("*", "\\*")
+        subjects.setdefault(entry.subject, []).append(f"| `{entry.signature}` | {doc} |")
+    for title, rows in subjects.items():
+        blocks += [f"## {title}", "\n".join(["| Function | Result |", "|---|---|", *rows])]
+    return "\n\n".join(blocks) + "\n"
 
 
 def call_text(name, function):
@@ -147,13 +170,11 @@ def python_reference():
     ]
     for title, names in REFERENCE_GROUPS.items():
         blocks += [f"## {title}", *(block for name in names for block in reference_entries(name))]
-    functions = {name: getattr(tw, name) for name in tw.functions.__all__}
     blocks += [
         "## Computing",
-        "These take tensors, arrays, numbers and nested lists. Every op in [Ops](ops.md), but for those that run\n"
-        "functions, is also `tw.ops.<Name>(*inputs, **attributes)`. One with several outputs returns a tuple.",
-        "| Function | Result |\n|---|---|\n"
-        + "\n".join(f"| `{call_text(f'tw.{name}', f)}` | {docstring(name, f)} |" for name, f in functions.items()),
+        "The functions of [the library](library.md) are `tw.sum`, `tw.solve`, `tw.normal_lpdf` and so on. They take\n"
+        "tensors, arrays, numbers and nested lists. Every op in [Ops](ops.md), but for those that run functions, is\n"
+        "also `tw.ops.<Name>(*inputs, **attributes)`. One with several outputs returns a tuple.",
         "## Handling errors",
         "[Errors](errors.md) says when each is raised.",
         "| Class | Meaning |\n|---|---|\n"
@@ -172,6 +193,7 @@ def generated():
     return {
         "openapi/openapi.json": json.dumps(Application(Settings()).openapi(), indent=1) + "\n",
         "docs/ops.md": ops_page(),
+        "docs/library-reference.md": library_page(),
         "docs/python-reference.md": python_reference(),
         **{path: formatted(path, text) for path, text in stubs.items()},
     }

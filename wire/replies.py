@@ -357,6 +357,19 @@ class OpList(Reply):
     ops: list[OpInfo]
 
 
+class LibraryFunction(Reply):
+    """`subject` is the heading that it is listed under."""
+
+    name: str
+    signature: str
+    doc: str
+    subject: str
+
+
+class Library(Reply):
+    functions: list[LibraryFunction]
+
+
 class Timeline(Reply, rename="camel"):
     """In Chrome's trace event format."""
 

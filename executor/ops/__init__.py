@@ -2,6 +2,17 @@
 
 # ruff: noqa: F401
 from tapewire.executor.ops import control, parallel, random, variables
-from tapewire.executor.ops.arrays import building, indexing, views
-from tapewire.executor.ops.math import broadcasting, einsum, linalg, masking, matmul, reductions, stable_forms, unary
+from tapewire.executor.ops.arrays import building, indexing, sorting, views
+from tapewire.executor.ops.math import (
+    broadcasting,
+    decompositions,
+    einsum,
+    linalg,
+    masking,
+    matmul,
+    reductions,
+    stable_forms,
+    unary,
+)
 from tapewire.executor.ops.nn import convolution, layers, pooling
+from tapewire.executor.ops.special import functions, tails

@@ -29,6 +29,8 @@ class Operand:
     _spec: Spec
     # Has `array * tensor` come to `__rmul__`.
     __array_ufunc__ = None
+    # Whether it stands for a Python number, and so takes its neighbours' float dtype.
+    _is_weak = False
 
     def _op(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
         raise NotImplementedError

@@ -270,8 +270,22 @@ class Batched(Pattern):
                 mask = any_along(with_rank(mask, spec.rank), range(rank, spec.rank))
                 mask = mask.reshape(mask.shape[:rank] + (1,) * self.core_rank)
             reached = either(reached, mask)
-        for i, value in step.partials(_values(gs)):
+        for i, value in step.partials(_values(gs), request=self.request(step, gs)):
             yield Contribution(i, masked(value, reached), reached)
+
+    def request(self, step: PathStep, gs: Cotangents) -> Any:
+        """What its rule is told beside the gradients."""
+        return None
+
+
+class Spectral(Batched):
+    """It gives values, and matrices with a column for each. Its rule is told which columns reach the target."""
+
+    def request(self, step: PathStep, gs: Cotangents) -> list[Mask]:
+        rank = step.bound.inputs[0].rank
+        values, *vectors = (False if g is None else g.mask for g in gs)
+        row = with_rank(values, rank - 1)[..., None, :] if isinstance(values, Term) else values
+        return [row, *(any_along(with_rank(x, rank), [rank - 2]) if isinstance(x, Term) else x for x in vectors)]
 
 
 class LinearByRows(Batched):

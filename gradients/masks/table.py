@@ -19,6 +19,7 @@ from tapewire.gradients.masks.patterns import (
     Masking,
     Pattern,
     Reduction,
+    Spectral,
     Writing,
     scales,
 )
@@ -137,7 +138,7 @@ _assign(
 _assign(" ".join(name for name, record in OPS.items() if record.updates), Linear())
 
 _assign("Max Min", Reduction(selects=True))
-_assign("Prod LogSumExp", Reduction())
+_assign("Prod LogSumExp EuclideanNorm", Reduction())
 _assign("Softmax LogSoftmax", Batched(1))
 _assign("_Balance _Recenter", LinearByRows(1))
 _assign("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits", Batched(1))
@@ -145,6 +146,9 @@ _assign(
     "Cholesky MatrixInverse MatrixSolve MatrixTriangularSolve LogMatrixDeterminant _LogDeterminantSlope",
     Batched(2, Hazard.POLE),
 )
+_assign("Qr MatrixPseudoInverse MatrixExponential", Batched(2, Hazard.POLE))
+_assign("MatrixDeterminant _Cofactors _CofactorsSlope", Batched(2))
+_assign("SelfAdjointEigV2 Svd", Spectral(2, Hazard.POLE))
 _assign("MatMul BatchMatMulV2", Contraction(matmul_labels))
 _assign("Einsum", Contraction(einsum_labels))
 _assign(" ".join(CONVOLUTION_LABELS), Contraction(lambda bound: CONVOLUTION_LABELS[bound.op.name]))

@@ -3,6 +3,7 @@
 from tapewire.gradients.rules import (  # noqa: F401
     arrays,
     broadcasting,
+    decompositions,
     einsum,
     graph_tangents,
     graphs,
@@ -13,5 +14,6 @@ from tapewire.gradients.rules import (  # noqa: F401
     parallel,
     reductions,
     scan,
+    special,
     unary,
 )

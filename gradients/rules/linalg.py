@@ -9,25 +9,25 @@ from tapewire.executor.runtime.dispatcher import Term
 from tapewire.gradients.registry import define, define_tangent
 
 
-def _product(a: Term, b: Term, flip_a: bool = False, flip_b: bool = False) -> Any:
+def product(a: Term, b: Term, flip_a: bool = False, flip_b: bool = False) -> Any:
     return op("BatchMatMulV2", a, b, adj_x=flip_a, adj_y=flip_b)
 
 
-def _transposed(x: Term) -> Any:
+def transposed(x: Term) -> Any:
     return op("Transpose", x, perm=[*range(x.ndim - 2), -1, -2])
 
 
 def _cholesky(g: Term, out: Term) -> Any:
     """The input stands for a symmetric matrix, so its gradient is symmetric too."""
-    middle = op("_Triangle", _product(out, g, flip_a=True), lower=True, diagonal=0.5)
+    middle = op("_Triangle", product(out, g, flip_a=True), lower=True, diagonal=0.5)
     half = op("MatrixTriangularSolve", out, middle, adjoint=True)
-    whole = op("MatrixTriangularSolve", out, _transposed(half), adjoint=True)
-    return (whole + _transposed(whole)) * 0.5
+    whole = op("MatrixTriangularSolve", out, transposed(half), adjoint=True)
+    return (whole + transposed(whole)) * 0.5
 
 
 def _inverse(g: Term, out: Term, adjoint: bool) -> Any:
     flip = not adjoint
-    return -_product(out, _product(g, out, adjoint, flip), flip)
+    return -product(out, product(g, out, adjoint, flip), flip)
 
 
 def _solve(g: Term, x: Term, out: Term, bound: BoundOp, needs: Sequence[bool]) -> list[Any]:
@@ -35,7 +35,7 @@ def _solve(g: Term, x: Term, out: Term, bound: BoundOp, needs: Sequence[bool]) -
     for_rhs = op(bound.op.name, x, g, **{**bound.attrs, "adjoint": not adjoint})
     if not needs[0]:
         return [None, for_rhs]
-    for_matrix = _product(out, -for_rhs, flip_b=True) if adjoint else _product(-for_rhs, out, flip_b=True)
+    for_matrix = product(out, -for_rhs, flip_b=True) if adjoint else product(-for_rhs, out, flip_b=True)
     if "lower" in bound.attrs:
         for_matrix = op("_Triangle", for_matrix, lower=bound.attrs["lower"])
     return [for_matrix, for_rhs]
@@ -47,8 +47,8 @@ def _log_determinant(gs: Sequence[Term | None], x: Term) -> Any:
 
 def _cholesky_tangent(t: Term, out: Term) -> Any:
     """As in the gradient, the tangent counts by its symmetric part."""
-    half = op("MatrixTriangularSolve", out, (t + _transposed(t)) * 0.5)
-    return _product(out, op("_Triangle", op("MatrixTriangularSolve", out, _transposed(half)), lower=True, diagonal=0.5))
+    half = op("MatrixTriangularSolve", out, (t + transposed(t)) * 0.5)
+    return product(out, op("_Triangle", op("MatrixTriangularSolve", out, transposed(half)), lower=True, diagonal=0.5))
 
 
 def _solve_tangent(ts: Sequence[Term | None], x: Term, out: Term, bound: BoundOp) -> Any:
@@ -56,7 +56,7 @@ def _solve_tangent(ts: Sequence[Term | None], x: Term, out: Term, bound: BoundOp
     if of_matrix is not None:
         if "lower" in bound.attrs:
             of_matrix = op("_Triangle", of_matrix, lower=bound.attrs["lower"])
-        shift = _product(of_matrix, out, flip_a=bound.attrs["adjoint"])
+        shift = product(of_matrix, out, flip_a=bound.attrs["adjoint"])
         of_rhs = -shift if of_rhs is None else of_rhs - shift
     return op(bound.op.name, x, of_rhs, **bound.attrs)
 

@@ -7,7 +7,7 @@ from tapewire.executor.ops.notation import by_rows, op
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.dispatcher import Term
 from tapewire.gradients.registry import define
-from tapewire.gradients.rules.unary import bounded
+from tapewire.gradients.rules.unary import bounded, unless_overflowed
 from tapewire.wire.dtypes import FLOAT16, FLOAT32
 
 
@@ -61,12 +61,19 @@ def _log_sum_exp(g: Term, x: Term, bound: BoundOp) -> Any:
     return _aligned(g, bound) * by_rows(lambda rows: op("Softmax", bounded(rows)), x, reduced_axes(bound))
 
 
+def _euclidean_norm(g: Term, x: Term, out: Term, bound: BoundOp) -> Any:
+    """The mask leaves the second derivative at 0 undefined, as it is."""
+    length = _aligned(out, bound)
+    return _aligned(g, bound) * op("_Masked", x / unless_overflowed(length), length != 0)
+
+
 define("Sum", _spread)
 define("Mean", _mean)
 define("Max", _extreme)
 define("Min", _extreme)
 define("Prod", lambda g, x, bound: _aligned(g, bound) * by_rows(_product_slopes, x, reduced_axes(bound)))
 define("LogSumExp", _log_sum_exp)
+define("EuclideanNorm", _euclidean_norm)
 define("Cumsum", lambda g, bound: op("Cumsum", g, **{**bound.attrs, "reverse": not bound.attrs["reverse"]}))
 
 define("_Ldexp", lambda g, y: op("_Ldexp", g, y), None)

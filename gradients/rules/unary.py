@@ -76,7 +76,6 @@ define_tangent("Cast", lambda t, bound: t.astype(bound.outputs[0].dtype))
 
 define("_Polynomial", _polynomial)
 define("_LogCosh", lambda g, x: g * op("Tanh", x))
-define("_Erfcx", lambda g, x, out: g * (x * out * 2 - _ERF_SLOPE))
 # The mask leaves the second derivative at 0 undefined, as it is.
 define("_NormRoot", lambda g, y, out: g * op("_Masked", 0.5 / unless_overflowed(out), y), None)
 define("_NanIfInfinite", lambda g: g)

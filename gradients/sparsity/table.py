@@ -30,7 +30,7 @@ _assign("UnsortedSegmentSum", families.sums_segments)
 _assign("_SliceAdd", families.adds_to_slice(lambda bound: strided_index(bound.inputs[0], **bound.attrs)))
 
 _assign("Sum Mean Max Min", families.sums)
-_assign("Prod LogSumExp", families.reduces)
+_assign("Prod LogSumExp EuclideanNorm", families.reduces)
 _assign("BiasAddGrad", families.sums_to_last_axis)
 _assign("Cumsum", families.accumulates)
 
@@ -39,6 +39,8 @@ _assign("Einsum", families.contracts(lambda bound: bound.attrs["equation"]))
 _assign("Softmax LogSoftmax _Balance _Recenter", families.batched(1))
 _assign("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits", families.batched(1))
 _assign("Cholesky MatrixInverse LogMatrixDeterminant _LogDeterminantSlope", families.batched(2))
+_assign("SelfAdjointEigV2 Svd Qr MatrixPseudoInverse MatrixExponential", families.batched(2))
+_assign("MatrixDeterminant _Cofactors _CofactorsSlope", families.batched(2))
 _assign("MatrixSolve MatrixTriangularSolve", families.solves)
 
 _assign("MaxPool AvgPool _MaxPoolGather", windows.pools)

@@ -18,6 +18,7 @@ from tapewire.app.turns import TurnQueue, in_turns
 from tapewire.executor.ops.spec import spec
 from tapewire.frontends.formula.formula import Formula
 from tapewire.frontends.formula.function import formula_of
+from tapewire.frontends.formula.listing import list_library
 from tapewire.gradients.functions.drawing import nodes_of
 from tapewire.wire import commands, replies
 from tapewire.wire.dtypes import FLOAT64
@@ -27,6 +28,12 @@ _POINT = {"expr": _EXPR, "inputs": {"a": 2, "x": [1, 2], "y": [3, 5]}, "wrt": ["
 _SHAPES = {"expr": _EXPR, "shapes": {"a": [], "x": [2], "y": [2]}}
 
 router = APIRouter(prefix="/v1", tags=["Formulas"], route_class=ApiRoute)
+
+
+@router.get("/library", openapi_extra=RouteSpec(replies.Library))
+async def library(request: Request) -> Response:
+    """Lists every function that a formula can call, with its signature and a sentence."""
+    return json_response(request, list_library())
 
 
 @router.post(

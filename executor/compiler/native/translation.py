@@ -4,7 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from tapewire.executor.compiler.native.host import TargetCpu
-from tapewire.executor.compiler.native.lowering import indexed, linalg, matmul, powers, sequences, softmax  # noqa: F401
+from tapewire.executor.compiler.native.lowering import (  # noqa: F401
+    formulas,
+    indexed,
+    linalg,
+    matmul,
+    powers,
+    sequences,
+    softmax,
+)
 from tapewire.executor.compiler.native.lowering.affine import dense, squeezed
 from tapewire.executor.compiler.native.lowering.builder import BARRIER, CHECK, Builder
 from tapewire.executor.compiler.native.lowering.rules import Requirement, lower

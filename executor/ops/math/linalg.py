@@ -27,7 +27,7 @@ _ADJOINT = {"adjoint": attrs.FLAG}
 _LOWER = {"lower": attrs.FLAG.optional(True)}
 
 
-def _infer_square(matrix: Spec, **_: Any) -> Spec:
+def infer_square(matrix: Spec, **_: Any) -> Spec:
     require_rank("matrix", matrix, 2)
     if matrix.shape[-1] != matrix.shape[-2]:
         raise InvalidArgumentError(f"'matrix' must be square in its last two axes, but it is {list(matrix.shape)}.")
@@ -35,7 +35,7 @@ def _infer_square(matrix: Spec, **_: Any) -> Spec:
 
 
 def _infer_solve(matrix: Spec, rhs: Spec, **_: Any) -> Spec:
-    _infer_square(matrix)
+    infer_square(matrix)
     require_rank("rhs", rhs, 2)
     if rhs.shape[-2] != matrix.shape[-1]:
         raise InvalidArgumentError(
@@ -70,7 +70,7 @@ def _in_float64(name: str, doc: str, inputs: str, kernel: Kernel, **fields: Any)
 
         return widening
 
-    infer: Callable[..., Spec] = _infer_solve if "rhs" in inputs else _infer_square
+    infer: Callable[..., Spec] = _infer_solve if "rhs" in inputs else infer_square
     define(name, doc, inputs, infer, make, dtypes=fractions, **{"temporaries": copies(7, 8), **fields})
 
 
@@ -93,7 +93,7 @@ def _cholesky(matrix: Array) -> Array:
     return factors
 
 
-def _invert(matrix: Array) -> tuple[Array, Array]:
+def inverted(matrix: Array) -> tuple[Array, Array]:
     """The inverses, and which matrices are singular. Scaling rows or columns does not change that verdict."""
     exactly: Any = False
     try:
@@ -108,7 +108,7 @@ def _invert(matrix: Array) -> tuple[Array, Array]:
 @_in_float64("MatrixInverse", "matrix", attrs=_ADJOINT, cost=_cost(400, 0.04), may_fail=True)
 def _inverse(matrix: Array, adjoint: bool) -> Array:
     """The inverse of each matrix, or of its transpose if `adjoint`. A singular matrix fails."""
-    inverse, singular = _invert(matrix)
+    inverse, singular = inverted(matrix)
     _refuse_singular(singular)
     return inverse.mT if adjoint else inverse
 
@@ -116,7 +116,7 @@ def _inverse(matrix: Array, adjoint: bool) -> Array:
 @_in_float64("_LogDeterminantSlope", "matrix", cost=_cost(400, 0.04))
 def _log_determinant_slope(matrix: Array) -> Array:
     """The transposed inverse, and NaN for a singular matrix."""
-    inverse, singular = _invert(matrix)
+    inverse, singular = inverted(matrix)
     return np.where(singular[..., None, None], math.nan, inverse.mT)
 
 
@@ -140,7 +140,7 @@ def _solve(matrix: Array, rhs: Array, adjoint: bool) -> Array:
     except np.linalg.LinAlgError:
         return _inverse(matrix, False) @ rhs
     if (sizes @ np.abs(solved[..., -1:]) > SUSPECT * scales).any():
-        _refuse_singular(_invert(matrix)[1])
+        _refuse_singular(inverted(matrix)[1])
     return solved[..., :-1]
 
 
@@ -186,7 +186,7 @@ define(
     "LogMatrixDeterminant",
     "The sign of each determinant, and the logarithm of its size: 0 and -Infinity if it is singular.",
     "matrix",
-    lambda matrix: [matrix.with_shape(_infer_square(matrix).shape[:-2])] * 2,
+    lambda matrix: [matrix.with_shape(infer_square(matrix).shape[:-2])] * 2,
     with_attrs(_log_determinant),
     dtypes=fractions,
     cost=_cost(100, 0.015),
@@ -198,7 +198,7 @@ define(
     "_Triangle",
     "One triangle of each matrix, with the diagonal scaled by `diagonal`.",
     "matrix",
-    _infer_square,
+    infer_square,
     with_attrs(_triangle),
     attrs={"lower": attrs.FLAG, "diagonal": attrs.NUMBER.optional(1)},
     dtypes=fractions,

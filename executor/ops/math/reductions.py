@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from tapewire.executor.ops import attrs
+from tapewire.executor.ops.math.composite import defined_by
 from tapewire.executor.ops.math.elementwise import elementwise
 from tapewire.executor.ops.math.masking import surely_finite
+from tapewire.executor.ops.notation import op
 from tapewire.executor.ops.record import (
     BoundOp,
     Kernel,
@@ -258,6 +260,12 @@ def _add_n(first: Array, *rest: Array, out: Array | None = None) -> Any:
     return total.astype(first.dtype, copy=False)
 
 
+def _euclidean_norm(x: Any, axis: tuple[int, ...] | None, keep_dims: bool) -> Any:
+    scale = op("_Binade", op("Max", abs(x), axis=axis, keep_dims=True))
+    found = op("Sqrt", op("Sum", op("Square", x / scale), axis=axis, keep_dims=True)) * scale
+    return found.reshape(reduced_shape(x.shape, axis, keep_dims))
+
+
 def _reduction(name: str, doc: str, kernel: Callable[[BoundOp], Kernel], **fields: Any) -> None:
     over = {"axis": attrs.AXES.optional(), "keep_dims": attrs.FLAG}
     fields.setdefault("temporaries", _per_result(7, of_input=1 / _SLABS))
@@ -272,6 +280,14 @@ _reduction("Min", "The smallest element", _choosing(np.minimum, lowest=False))
 _reduction("All", "Whether all hold", _choosing(np.logical_and, False), dtypes=booleans, differentiable=False)
 _reduction("Any", "Whether any holds", _choosing(np.logical_or, True), dtypes=booleans, differentiable=False)
 _reduction("LogSumExp", "log(sum(exp(x))), without overflow,", _log_sum_exp, dtypes=floats, cost=per_element(8))
+_reduction(
+    "EuclideanNorm",
+    "The root of the sum of squares, without overflow and with slope 0 at 0,",
+    defined_by("EuclideanNorm", _euclidean_norm),
+    dtypes=fractions,
+    cost=lambda bound: 30_000 + 4 * bound.inputs[0].size,
+    temporaries=copies(6, 8),
+)
 _position_op("ArgMax", "largest", np.argmax)
 _position_op("ArgMin", "smallest", np.argmin)
 define(

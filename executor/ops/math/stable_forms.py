@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapewire.executor.ops.attrs import Attr
-from tapewire.executor.ops.math.elementwise import elementwise, elementwise_op
-from tapewire.executor.ops.math.unary import from_scipy
+from tapewire.executor.ops.math.elementwise import elementwise_op
 from tapewire.executor.ops.record import Role
 from tapewire.wire.dtypes import Array
 
@@ -39,6 +38,3 @@ def _norm_root(x: Array, moves: Array, out: Array | None = None) -> Any:
 def _polynomial(x: Array, coefficients: Sequence[float], out: Array | None = None) -> Any:
     """The sum of coefficients[k] * x^k."""
     return np.polynomial.polynomial.polyval(x, np.array(coefficients, x.dtype))
-
-
-elementwise("_Erfcx", "exp(x^2) * erfc(x).", "x", make=from_scipy("erfcx"), nanoseconds=15)

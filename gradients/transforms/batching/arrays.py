@@ -52,7 +52,7 @@ def _transpose(call: BatchedOp) -> Any:
     return call.again(*call.inputs, perm=(0, *(axis + 1 for axis in order)))
 
 
-@rule("Sum Mean Prod Max Min All Any LogSumExp")
+@rule("Sum Mean Prod Max Min All Any LogSumExp EuclideanNorm")
 def _reduction(call: BatchedOp) -> Any:
     return call.again(*call.inputs, axis=tuple(axis + 1 for axis in reduced_axes(call.bound)))
 
@@ -62,7 +62,7 @@ def _bias_gradient(call: BatchedOp) -> Any:
     return op("Sum", *call.inputs, axis=list(range(1, call.bound.inputs[0].rank)))
 
 
-@rule("ArgMax ArgMin Cumsum ConcatV2 Pack Split Unpack")
+@rule("ArgMax ArgMin ArgSort Cumsum ConcatV2 Pack Split Unpack")
 def _along_axis(call: BatchedOp) -> Any:
     return call.again(*call.all_stacked(), axis=call.attrs["axis"] + 1)
 

@@ -171,6 +171,19 @@ unary("Erf", lambda x: 2 * special.ndtr(x * 2**0.5) - 1)
 unary("Erfc", lambda x: 2 * special.ndtr(-x * 2**0.5))
 unary("Lgamma", np.vectorize(plain.log_gamma, [float]), domain=(0.1, 5), more=[S(within(-2.9, -2.1)(2))])
 unary("Digamma", special.psi, domain=(0.1, 5))
+unary("Log2", lambda x: np.log(x) / np.log(2), domain=(0.1, 4))
+unary("Log10", lambda x: np.log(x) / np.log(10), domain=(0.1, 4))
+unary("Cbrt", lambda x: np.sign(x) * abs(x) ** (1 / 3))
+unary("Asinh", lambda x: np.log(x + np.hypot(x, 1)))
+unary("Acosh", lambda x: np.log(x + np.sqrt(x * x - 1)), domain=(1.1, 4))
+unary("Atanh", lambda x: np.log((1 + x) / (1 - x)) / 2, domain=(-0.9, 0.9))
+unary("Gamma", lambda x: np.exp(special.gammaln(x)), domain=(0.1, 5))
+unary("Erfinv", lambda x: special.ndtri((x + 1) / 2) / 2**0.5, domain=(-0.9, 0.9))
+unary("Erfcx", lambda x: np.exp(x * x) * special.erfc(x), domain=(-1, 5))
+unary("LogNdtr", lambda x: np.log(special.ndtr(x)), domain=(-7, 2))
+unary("Ndtri", lambda x: special.erfinv(2 * x - 1) * 2**0.5, domain=(0, 0.9))
+unary("BesselI0", lambda x: special.iv(0, x))
+unary("BesselI1", lambda x: special.iv(1, x))
 unary("Elu", lambda x: np.maximum(x, 0) + np.exp(np.minimum(x, 0)) - 1)
 unary("LeakyRelu", lambda x, alpha=0.2: np.maximum(x, 0) + alpha * np.minimum(x, 0), more=[S((4,), alpha=-2)])
 unary("IsNan", lambda x: x != x, always("bool"), more=[S(unusual(9))])
@@ -215,6 +228,22 @@ binary("Minimum", lambda x, y: np.where(x < y, x, y))
 binary("SquaredDifference", lambda x, y: (x - y) * (x - y), numbers)
 binary("Atan2", lambda y, x: np.angle(x + 1j * y), floats)
 binary("Xlogy", special.xlogy, floats, y=positive)
+binary("Xlog1py", special.xlog1py, floats, y=positive)
+binary("LogRisingFactorial", lambda x, k: np.log(special.poch(x, k)), floats, within(1, 20), positive)
+
+
+def incomplete(name, reference, shapes, x, **attrs):
+    """The large sample is near 0, where the series are short."""
+    samples = [S(*[positive()] * shapes, x(*shape), **attrs) for shape in [(2,), (0, 2)]]
+    large = S(*[positive()] * shapes, within(0.001, 0.002)(16_400), **attrs)
+    row(name, reference, samples, [large], [(S((2,)), "takes inputs")], floats)
+
+
+incomplete("Igamma", lambda a, x: 1 - special.gammaincc(a, x), 1, within(1, 5))
+incomplete("Igammac", lambda a, x: 1 - special.gammainc(a, x), 1, within(1, 5))
+incomplete("LogIgamma", lambda a, x, upper: np.log(special.gammaincc(a, x)), 1, within(1, 5), upper=True)
+incomplete("LogStudentT", lambda nu, t: np.log(special.stdtr(nu, t)), 1, within(-3, 3))
+incomplete("Betainc", lambda a, b, x: 1 - special.betainc(b, a, 1 - x), 2, small)
 binary("ReluGrad", lambda g, x: g * (x > 0))
 binary("Equal", np.equal, always("bool"))
 binary("NotEqual", np.not_equal, always("bool"))
@@ -257,6 +286,15 @@ reduction("Min", plain.extreme(np.min, 1), same)
 reduction("All", plain.reduction(np.all), only("b"))
 reduction("Any", plain.reduction(np.any), only("b"))
 reduction("LogSumExp", lambda x, **attrs: np.log(plain.reduction(np.sum)(np.exp(x), **attrs)), floats)
+reduction("EuclideanNorm", lambda x, **attrs: np.sqrt(TABLE["Sum"].reference(x * x, **attrs)), fractions)
+row(
+    "ArgSort",
+    lambda x, axis=-1: np.apply_along_axis(lambda v: sorted(range(len(v)), key=v.__getitem__), axis, x),
+    [S((2, 3)), S((4, 2), axis=0), S((1,))],
+    [S((100, 170))],
+    [(S((2, 3), axis=2), "axis range")],
+    always("int64"),
+)
 for _name, _sign in (("ArgMax", -1.0), ("ArgMin", 1.0)):
     row(
         _name,
@@ -361,6 +399,50 @@ row(
     [*LARGE_SOLVES, S(regular(150, 150), (2, 150, 1), lower=False, adjoint=True)],
     [*BAD_SOLVES, (S(np.array([[1.0, 2], [3, 0]]), (2, 1)), "singular")],
     fractions,
+)
+
+
+def spread(*shape):
+    """Its singular values are far apart, and so are the eigenvalues of its lower triangle."""
+
+    def draw(rng, dtype):
+        x = within(-0.5, 0.5)(*shape)(rng, dtype) + np.eye(*shape[-2:]) * np.arange(2, 2 + 3 * shape[-1], 3)
+        return x.astype(dtype)
+
+    return draw
+
+
+def each_of(function, *cores):
+    """A function of one matrix, with results of these core shapes, as one of a batch."""
+    return lambda x: _listed(np.vectorize(function, signature=f"(m,n)->{','.join(cores)}")(x))
+
+
+def _listed(found):
+    return list(found) if isinstance(found, tuple) else found
+
+
+def thin_svd(a):
+    left, values, right = linalg.svd(a, full_matrices=False)
+    return values, left, right.T
+
+
+for _name, _reference, _shapes in [
+    ("SelfAdjointEigV2", each_of(lambda a: linalg.eigh(a, driver="evd"), "(m)", "(m,m)"), [(2, 3, 3)]),
+    ("Svd", each_of(thin_svd, "(k)", "(m,k)", "(n,k)"), [(3, 2), (2, 2, 3)]),
+    ("Qr", each_of(lambda a: linalg.qr(a, mode="economic"), "(m,k)", "(k,n)"), [(3, 2), (2, 2, 3)]),
+    ("MatrixPseudoInverse", each_of(linalg.pinv, "(n,m)"), [(3, 2), (2, 2, 3)]),
+    ("MatrixDeterminant", each_of(linalg.det, "()"), [(3, 3), (2, 1, 1)]),
+]:
+    _samples = [S(spread(*shape)) for shape in _shapes], [S(spread(260, 8, 8))], [(S((3,)), "rank")]
+    row(_name, _reference, *_samples, fractions, symmetric=_name == "SelfAdjointEigV2")
+row(
+    "MatrixExponential",
+    lambda x: sum(np.linalg.matrix_power(x, k) / special.factorial(k) for k in range(30)),
+    [S((2, 2, 2)), S((0, 0))],
+    [S(within(-0.05, 0.05)(130, 130))],
+    [(S((2, 3)), "square")],
+    fractions,
+    (-1, 1),
 )
 row(
     "LogMatrixDeterminant",

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from tapewire.executor.compiler.native.llvm import elementary
 from tapewire.executor.compiler.native.llvm.foreign import from_c
 from tapewire.executor.compiler.native.llvm.ir import Value, outlined, replaced_where
+from tapewire.executor.ops.special.functions import BERNOULLI
 from tapewire.wire.dtypes import FLOAT64, INT64
 
 # The orders of Polygamma for which the series below reaches full precision.
 POLYGAMMA_ORDERS = range(1, 9)
 _DIRECT_TERMS = 12
-# B(2), B(4), and so on.
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798)
 
 
 def _in_float64(function: Callable[[Value], Value], x: Value) -> Value:
@@ -42,7 +41,7 @@ def _hurwitz_zeta(s: int, q: Value) -> Value:
     def body(q: Value) -> Value:
         inverse = 1 / (q + _DIRECT_TERMS)
         square, series = inverse * inverse, q.like(0)
-        for j, bernoulli in reversed(list(enumerate(_BERNOULLI, 1))):
+        for j, bernoulli in reversed(list(enumerate(BERNOULLI, 1))):
             series = (series + bernoulli * math.perm(s + 2 * j - 2, 2 * j - 1) / math.factorial(2 * j)) * square
         total = power(inverse, s - 1) * (series + inverse * 0.5 + 1 / (s - 1))
         for k in reversed(range(_DIRECT_TERMS)):

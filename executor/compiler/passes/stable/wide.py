@@ -138,7 +138,7 @@ def _function(x: Expr) -> Wide:
     match x.name:
         case "Erfc":
             power = -op("Square", op("Relu", z))
-            return _far_out(x, power < -limit, power, op("_Erfcx", z))
+            return _far_out(x, power < -limit, power, op("Erfcx", z))
         case "Sinh" | "Cosh":
             return _far_out(x, abs(z) > limit, abs(z), op("Sign", z) * 0.5 if x.name == "Sinh" else 0.5)
         case "Sigmoid" | "Softplus":

@@ -1,0 +1,144 @@
+"""Eigenvalues, singular values, QR, and the functions of a matrix that rest on them, over the last two axes.
+
+They are computed in float64. A matrix that holds an infinity or a NaN gives NaN throughout.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapewire.executor.ops.families import on_kernels
+from tapewire.executor.ops.math.linalg import infer_square, inverted
+from tapewire.executor.ops.record import BoundOp, Kernel, copies, define, fractions
+from tapewire.executor.ops.shapes import require_rank
+from tapewire.executor.ops.spec import Spec
+from tapewire.wire.dtypes import FLOAT64, Array
+
+
+@on_kernels
+def _on_matrices(name: str, doc: str, infer: Callable[..., Any], kernel: Kernel, work: float, **fields: Any) -> None:
+    """`kernel` gets a finite float64 matrix, never empty. `work` is rough nanoseconds for each of rows^2 * columns."""
+    inputs, read = fields.pop("inputs", "matrix"), fields.pop("read", np.asarray)
+
+    def make(bound: BoundOp) -> Kernel:
+        def guarded(matrix: Array, *others: Array, out: Any = None) -> Any:
+            if matrix.size == 0:  # of these results, only a determinant has an element
+                results = [np.ones(x.shape, x.dtype) for x in bound.outputs]
+            else:
+                matrix = read(matrix.astype(FLOAT64, copy=False))
+                is_spoiled = ~np.isfinite(matrix).all((-2, -1))
+                usable = np.where(is_spoiled[..., None, None], 0, matrix) if is_spoiled.any() else matrix
+                found = kernel(usable, *(x.astype(FLOAT64, copy=False) for x in others))
+                results = [np.array(x, matrix_dtype, order="C") for x in (found if bound.op.multiple else [found])]
+                for result in results:
+                    result[is_spoiled] = math.nan
+            return results if bound.op.multiple else results[0]
+
+        matrix_dtype = bound.inputs[0].dtype
+        return guarded
+
+    def cost(bound: BoundOp) -> float:
+        (*batch, rows, columns), size = bound.inputs[0].shape, bound.inputs[0].size
+        return 40_000 + math.prod(batch) * 3000 * work + size * work * (100 + min(rows, columns))
+
+    define(name, doc, inputs, infer, make, dtypes=fractions, cost=cost, temporaries=copies(14, 8), **fields)
+
+
+def _with_core(matrix: Spec, *core: int) -> Spec:
+    return matrix.with_shape((*matrix.shape[:-2], *core))
+
+
+def _sizes(matrix: Spec) -> tuple[int, int, int]:
+    require_rank("matrix", matrix, 2)
+    rows, columns = matrix.shape[-2:]
+    return rows, columns, min(rows, columns)
+
+
+def _infer_eigh(matrix: Spec) -> list[Spec]:
+    return [_with_core(matrix, infer_square(matrix).shape[-1]), matrix]
+
+
+def _infer_svd(matrix: Spec) -> list[Spec]:
+    rows, columns, count = _sizes(matrix)
+    return [_with_core(matrix, count), _with_core(matrix, rows, count), _with_core(matrix, columns, count)]
+
+
+def _infer_qr(matrix: Spec) -> list[Spec]:
+    rows, columns, count = _sizes(matrix)
+    return [_with_core(matrix, rows, count), _with_core(matrix, count, columns)]
+
+
+@_on_matrices("SelfAdjointEigV2", _infer_eigh, work=0.5, multiple=True, read=np.tril)
+def _eigh(matrix: Array) -> Sequence[Array]:
+    """A symmetric matrix's eigenvalues, rising, and its eigenvectors as columns, from its lower triangle."""
+    return np.linalg.eigh(matrix)
+
+
+@_on_matrices("Svd", _infer_svd, work=1, multiple=True)
+def _svd(matrix: Array) -> Sequence[Array]:
+    """The singular values s, falling, and a column of u and of v for each: matrix = u diag(s) v^T."""
+    left, values, right = np.linalg.svd(matrix, full_matrices=False)
+    return values, left, right.mT
+
+
+@_on_matrices("Qr", _infer_qr, work=0.3, multiple=True)
+def _qr(matrix: Array) -> Sequence[Array]:
+    """The reduced q, with orthonormal columns, and the upper triangle r: matrix = q r."""
+    return np.linalg.qr(matrix)
+
+
+@_on_matrices("MatrixPseudoInverse", lambda matrix: _with_core(matrix, *_sizes(matrix)[1::-1]), work=1)
+def _pseudo_inverse(matrix: Array) -> Array:
+    """The Moore-Penrose inverse. Singular values below max(rows, columns) * 2.2e-16 of the largest count as 0."""
+    return np.linalg.pinv(matrix, rtol=max(matrix.shape[-2:]) * np.finfo(FLOAT64).eps)
+
+
+@_on_matrices("MatrixExponential", infer_square, work=5)
+def _exponential(matrix: Array) -> Any:
+    """The matrix exponential."""
+    from scipy import linalg
+
+    return linalg.expm(matrix)
+
+
+@_on_matrices("MatrixDeterminant", lambda matrix: _with_core(infer_square(matrix)), work=0.05)
+def _determinant(matrix: Array) -> Any:
+    """The determinant. Its first and second derivatives are right at a singular matrix too."""
+    return np.linalg.det(matrix)
+
+
+def _sums_of_others(terms: Array) -> Array:
+    """Along the last axis, and without subtracting, since a term may be -inf."""
+    found = np.zeros_like(terms)
+    found[..., 1:] = np.cumsum(terms[..., :-1], -1)
+    found[..., :-1] += np.cumsum(terms[..., :0:-1], -1)[..., ::-1]
+    return found
+
+
+def _rotated(matrix: Array) -> tuple[Array, Array, Array, Array]:
+    """u, the logs of the singular values, v^T, and the determinant of u v^T."""
+    left, values, right = np.linalg.svd(matrix)
+    return left, np.log(values), right, np.sign(np.linalg.det(left @ right))[..., None, None]
+
+
+@_on_matrices("_Cofactors", infer_square, work=1)
+def _cofactors(matrix: Array) -> Any:
+    """The gradient of the determinant. An inverse gives it accurately, however ill-conditioned, if there is one."""
+    (inverse, singular), determinant = inverted(matrix), np.linalg.det(matrix)
+    found = determinant[..., None, None] * inverse.mT
+    if (lacking := singular | (determinant == 0) | ~np.isfinite(found).all((-2, -1))).any():
+        left, logs, right, sign = _rotated(matrix[lacking])
+        found[lacking] = sign * (left * np.exp(_sums_of_others(logs))[..., None, :]) @ right
+    return found
+
+
+@_on_matrices("_CofactorsSlope", lambda matrix, _: matrix, work=1.5, inputs="matrix direction")
+def _cofactors_slope(matrix: Array, direction: Array) -> Any:
+    """The determinant's Hessian times a direction. Between its singular vectors, the matrix is diagonal."""
+    left, logs, right, sign = _rotated(matrix)
+    is_diagonal, turned = np.eye(matrix.shape[-1], dtype=bool), left.mT @ direction @ right.mT
+    minors = np.where(is_diagonal, 0, np.exp(_sums_of_others(np.where(is_diagonal, 0, logs[..., None, :]))))
+    along_diagonal = minors @ turned.diagonal(0, -2, -1)[..., None]
+    return sign * left @ np.where(is_diagonal, along_diagonal, -minors * turned.mT) @ right

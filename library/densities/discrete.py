@@ -1,0 +1,117 @@
+"""The log probabilities of counts and classes. A variate that is not whole is outside the support."""
+
+import math
+from typing import Any
+
+from tapewire.executor.ops.notation import op
+from tapewire.library.densities.guards import counts, not_negative, only_if, positive, probability
+from tapewire.library.elementary import lchoose
+from tapewire.library.operands import positions, reals, require_rank, select
+from tapewire.library.registry import subject
+from tapewire.wire.dtypes import INT64
+
+density = subject("Densities")
+
+
+def _times(count: Any, log: Any) -> Any:
+    """What never happened adds 0, even if it could not have."""
+    return count * select((count == 0) & op("IsInf", log), 0, log)
+
+
+def _trials(n: Any) -> Any:
+    return only_if((n >= 0) & (n == op("Floor", n)), n)
+
+
+@density
+def bernoulli_lpmf(k: Any, theta: Any) -> Any:
+    """The log probability of 0 or 1, where 1 has the chance theta."""
+    k, theta = reals(k, theta)
+    theta, support = probability(theta), counts(k, 1)
+    return support.limited(op("Xlogy", support.inside, theta) + op("Xlog1py", 1 - support.inside, -theta) + theta * 0)
+
+
+@density
+def bernoulli_logit_lpmf(k: Any, alpha: Any) -> Any:
+    """bernoulli_lpmf, with the chance sigmoid(alpha)."""
+    k, alpha = reals(k, alpha)
+    support = counts(k, 1)
+    return support.limited(-op("Softplus", (1 - support.inside * 2) * alpha))
+
+
+@density
+def binomial_lpmf(k: Any, n: Any, theta: Any) -> Any:
+    """The log probability of k successes in n trials, each with the chance theta."""
+    k, n, theta = reals(k, n, theta)
+    n, theta, support = _trials(n), probability(theta), counts(k, n)
+    k = support.inside
+    # With no trials, neither power would pass on the NaN of an impossible theta.
+    return support.limited(lchoose(n, k) + op("Xlogy", k, theta) + op("Xlog1py", n - k, -theta) + theta * 0)
+
+
+@density
+def binomial_logit_lpmf(k: Any, n: Any, alpha: Any) -> Any:
+    """binomial_lpmf, with the chance sigmoid(alpha)."""
+    k, n, alpha = reals(k, n, alpha)
+    n, support = _trials(n), counts(k, n)
+    k = support.inside
+    return support.limited(lchoose(n, k) - _times(k, op("Softplus", -alpha)) - _times(n - k, op("Softplus", alpha)))
+
+
+@density
+def beta_binomial_lpmf(k: Any, n: Any, alpha: Any, beta: Any) -> Any:
+    """binomial_lpmf, with a chance that is drawn from beta(alpha, beta)."""
+    k, n, alpha, beta = reals(k, n, alpha, beta)
+    n, alpha, beta, support = _trials(n), positive(alpha), positive(beta), counts(k, n)
+    k = support.inside
+    rising = op("LogRisingFactorial", alpha, k) + op("LogRisingFactorial", beta, n - k)
+    return support.limited(lchoose(n, k) + rising - op("LogRisingFactorial", alpha + beta, n))
+
+
+@density
+def poisson_lpmf(k: Any, rate: Any) -> Any:
+    """Poisson's log probability of the count k, with this mean."""
+    k, rate = reals(k, rate)
+    rate, support = not_negative(rate), counts(k)
+    return support.limited(op("Xlogy", support.inside, rate) - rate - op("Lgamma", support.inside + 1))
+
+
+@density
+def poisson_log_lpmf(k: Any, alpha: Any) -> Any:
+    """poisson_lpmf, with the mean exp(alpha)."""
+    k, alpha = reals(k, alpha)
+    support = counts(k)
+    return support.limited(_times(support.inside, alpha) - op("Exp", alpha) - op("Lgamma", support.inside + 1))
+
+
+def _arrangements(k: Any, phi: Any) -> Any:
+    return op("LogRisingFactorial", phi, k) - op("Lgamma", k + 1)
+
+
+@density
+def neg_binomial_2_lpmf(k: Any, mu: Any, phi: Any) -> Any:
+    """The negative binomial log probability, with the mean mu and the variance mu + mu^2 / phi."""
+    k, mu, phi = reals(k, mu, phi)
+    mu, phi, support = not_negative(mu), positive(phi), counts(k)
+    k = support.inside
+    return support.limited(_arrangements(k, phi) + op("Xlogy", k, mu / (mu + phi)) - phi * op("Log1p", mu / phi))
+
+
+@density
+def neg_binomial_2_log_lpmf(k: Any, eta: Any, phi: Any) -> Any:
+    """neg_binomial_2_lpmf, with the mean exp(eta)."""
+    k, eta, phi = reals(k, eta, phi)
+    phi, support = positive(phi), counts(k)
+    k, odds = support.inside, eta - op("Log", phi)
+    return support.limited(_arrangements(k, phi) - _times(k, op("Softplus", -odds)) - phi * op("Softplus", odds))
+
+
+@density
+def categorical_logit_lpmf(k: Any, beta: Any) -> Any:
+    """The log probability of the class k, counted from 0, where softmax(beta) along the last axis gives the chances."""
+    k, beta = reals(k, beta)
+    require_rank(beta, "beta", 1)
+    *batch, classes = beta.shape
+    support, is_known = counts(k, classes - 1), ~op("IsNan", k)
+    rows = (positions(beta, math.prod(batch)) * classes).reshape(batch)
+    chosen = rows + select(is_known, support.inside, 0).astype(INT64)
+    return support.limited(only_if(is_known, op("GatherV2", op("LogSoftmax", beta).reshape(-1), chosen)))
