@@ -1,7 +1,9 @@
 """Runs brief native code on the event loop, as the way to a kernel thread and back would take about as long."""
 
 import asyncio
+import math
 import time
+from collections import deque
 from collections.abc import Sequence
 
 from tapewire.executor.ops.record import INLINE_COST, BoundOp
@@ -13,13 +15,45 @@ from tapewire.wire.dtypes import Array
 # What may run on the event loop in one pass of it. The rest goes to the threads, so many callers still use many cores.
 PASS_S = 0.0015
 _SMALL_S = INLINE_COST / 1e9
+# What the way to a kernel thread and back adds to a call.
+_HOP_S = 0.0003
+# The shortest of this many calls counts, since any of them may have been interrupted.
+_SAMPLES = 4
+# Work that threads can share is tried both ways again after this many calls.
+_ROUND = 256
+
+
+class RunTimes:
+    """A routine's recent times, from which it judges where its next call should run."""
+
+    def __init__(self, cost: float, is_shareable: bool) -> None:
+        # A While may be brief, which it costs little to find out.
+        guess_s = PASS_S / 2 if cost == math.inf else cost / 1e9
+        self._alone = deque([guess_s], _SAMPLES)
+        self._shared = deque([0.0], _SAMPLES)
+        self._is_shareable, self._is_worth_a_trial = is_shareable, guess_s <= TIME_SLICE_S
+        self._calls = 0
+
+    def add(self, seconds: float, threads: int) -> None:
+        (self._shared if self._is_shareable and threads > 1 else self._alone).append(seconds)
+        self._calls += 1
+
+    def inline_s(self) -> float:
+        """How long a call on the event loop is likely to take. Infinite if it had better go to the threads."""
+        alone_s = min(self._alone)
+        if not self._is_shareable or alone_s <= _HOP_S:
+            return alone_s
+        shared_s, phase = min(self._shared), self._calls % _ROUND // _SAMPLES
+        if phase == 1 and self._is_worth_a_trial:
+            return shared_s
+        return alone_s if phase and alone_s <= shared_s + _HOP_S else math.inf
 
 
 class Attemptable:
     """A `Routine` that knows how long it takes, and can be given up with nothing lost."""
 
     scratch: int
-    # How long a call on one thread is likely to take. Infinite if it had better go to the kernel threads.
+    # See `RunTimes`.
     inline_s: float
 
     def attempt(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> list[Array] | None:

@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -33,7 +32,7 @@ from tapewire.executor.ops.record import INLINE_COST
 from tapewire.executor.ops.spec import LARGE_BYTES
 from tapewire.executor.overhead import Footprint
 from tapewire.executor.runtime.buffers import aligned_bytes
-from tapewire.executor.runtime.inline import PASS_S, Attemptable
+from tapewire.executor.runtime.inline import Attemptable, RunTimes
 from tapewire.executor.runtime.kernels import (
     BETWEEN_KERNELS,
     TIME_SLICE_S,
@@ -56,11 +55,8 @@ _ENTRY_COST = 2_000
 # LLVM takes more than twice as long for a function that is twice as long.
 _MAX_RUN = 400
 _MAX_OWN_BLOCK = 4 * LARGE_BYTES
-# Past this, what threads can share is quicker on them than on the event loop.
-_MOST_SHAREABLE_INLINE_S = 0.0006
 # On the event loop, loops look at the clock more often.
 _ATTEMPT_FUEL = entry.FUEL // 4
-_TIMES_KEPT = 4
 _StacksEntry = ctypes.c_int64 * 3
 
 
@@ -109,10 +105,8 @@ class NativePlan(Attemptable):
         self.simple = not large and self._block_bytes <= _MAX_OWN_BLOCK and self.cost < INLINE_COST
         alone = len(stages) == 1 and program.wholly_native and not (teams.is_shared(stages[0]) or self._keeps_stacks)
         self._only_stage = addresses[0] if alone else None
-        self._is_shareable = any(shared for _, _, shared in self._stages)
-        self._times: deque[float] = deque(maxlen=_TIMES_KEPT)
-        # A While may be brief, which it costs little to find out.
-        self._note_time(PASS_S / 2 if self.cost == math.inf else self.cost / 1e9)
+        self._times = RunTimes(self.cost, any(shared for _, _, shared in self._stages))
+        self.inline_s = self._times.inline_s() if program.wholly_native else math.inf
 
     def fused_ops(self) -> list[list[str]]:
         return self.program.fused_ops()
@@ -134,22 +128,20 @@ class NativePlan(Attemptable):
         else:
             work = self._stages_on(inputs, results, block, _ATTEMPT_FUEL, budget)
             passed = bool(finish(unless(work, lambda: time.perf_counter() > start + TIME_SLICE_S, keep_inputs=False)))
-        self._note_time(time.perf_counter() - start)
+        self._note_time(start, 1)
         return results if passed else None
 
     def run(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> Work[list[Array]]:
         start, (results, block) = time.perf_counter(), self._memory_for(outs, arena)
         if (yield from self._stages_on(inputs, results, block, entry.FUEL, budget)):
-            self._note_time((time.perf_counter() - start) * (budget.threads if self._is_shareable else 1))
+            self._note_time(start, budget.threads)
             return results
         return (yield from self._run_plainly(inputs, results, budget))
 
-    def _note_time(self, seconds: float) -> None:
-        """The shortest of the last few calls counts, since any of them may have been interrupted."""
-        self._times.append(seconds)
-        best_s = min(self._times)
-        suits = self.program.wholly_native and not (self._is_shareable and best_s > _MOST_SHAREABLE_INLINE_S)
-        self.inline_s = best_s if suits else math.inf
+    def _note_time(self, start: float, threads: int) -> None:
+        if self.program.wholly_native:
+            self._times.add(time.perf_counter() - start, threads)
+            self.inline_s = self._times.inline_s()
 
     def _memory_for(self, outs: Outs, arena: Array | None) -> tuple[list[Array], Array]:
         results = [np.empty(*result) if out is None else out for result, out in zip(self._results, outs, strict=True)]

@@ -126,6 +126,8 @@ class _Simplifier:
             return self.inline(bound.attrs["graph"], reads)
         if bound.op in _CONTROL_FLOW:
             return self._branch_or_loop(bound, reads)
+        if name == "Transpose" and _keeps_order(bound):
+            return [self._op("Reshape", reads, shape=bound.outputs[0].shape)]
         if name == "Reshape" and reads[0] in self._unshaped:
             return [self._op("Reshape", [self._unshaped[reads[0]]], shape=bound.outputs[0].shape)]
         if name in _ALIASES or (name in _NO_OPS_WHEN_SPEC_IS_KEPT and bound.inputs[0] is bound.outputs[0]):
@@ -243,6 +245,13 @@ class _Simplifier:
         except TapewireError:
             return None  # it must fail when it is run, which in a branch may be never
         return [self._constant(spec, array) for spec, array in zip(bound.outputs, results, strict=True)]
+
+
+def _keeps_order(transpose: BoundOp) -> bool:
+    """Whether it moves only axes of size 1, as batching often does."""
+    shape, perm = transpose.inputs[0].shape, transpose.attrs["perm"]
+    moved = [axis % len(shape) for axis in (reversed(range(len(shape))) if perm is None else perm) if shape[axis] != 1]
+    return moved == sorted(moved)
 
 
 def _makes_big_mask(bound: BoundOp) -> bool:

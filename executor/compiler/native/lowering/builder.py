@@ -43,6 +43,8 @@ class Builder:
         self.origin = -1
         # For a tensor assembled from its every n-th slices along an axis: by (tensor, axis, n), those slices.
         self.interleaved: dict[tuple[LazyTensor, int, int], list[LazyTensor]] = {}
+        # What each assembled tensor was made of.
+        self.pieces: dict[LazyTensor, list[LazyTensor]] = {}
         self._fusion_limit = fusion_limit
         self._formulas = 0
         self._made: dict[Hashable, LazyTensor] = {}
@@ -169,7 +171,9 @@ class Builder:
     def assemble(self, shape: Shape, pieces: Sequence[tuple[LazyTensor, Affine]]) -> LazyTensor:
         buffer = Allocation(pieces[0][0].dtype, math.prod(shape), max(x.level for x, _ in pieces) + 1)
         self.items += [Write(x, buffer, target, self.origin) for x, target in pieces if x.size]
-        return self.load(buffer, shape)
+        whole = self.load(buffer, shape)
+        self.pieces[whole] = [x for x, _ in pieces if x.size]
+        return whole
 
     def combine(
         self, name: str, x: LazyTensor, shape: Shape, target: Affine, scatter: LazyTensor | None = None, step: int = 0

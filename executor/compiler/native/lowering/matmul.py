@@ -4,17 +4,19 @@ import functools
 import math
 from collections.abc import Sequence
 
-from tapewire.executor.compiler.native.lowering.affine import along, fixed
+import numpy as np
+
+from tapewire.executor.compiler.native.lowering.affine import along, dense, fixed
 from tapewire.executor.compiler.native.lowering.builder import Builder
 from tapewire.executor.compiler.native.lowering.moves import permuted
 from tapewire.executor.compiler.native.lowering.rules import rule, total
-from tapewire.executor.compiler.native.lowering.tensors import LazyTensor
+from tapewire.executor.compiler.native.lowering.tensors import Kind, LazyTensor
 from tapewire.executor.compiler.native.procedures.products import MatrixProduct
 from tapewire.executor.ops.math.einsum import Equation, distinct, plan_products, read_equation
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.ops.shapes import broadcast
 from tapewire.executor.ops.spec import spec
-from tapewire.wire.dtypes import DType, Shape
+from tapewire.wire.dtypes import FLOAT64, Array, DType, Shape
 
 # In multiplications. BLAS wins beyond these, and sooner where it has kernels tuned for narrower vectors.
 _TINY = 256
@@ -53,6 +55,10 @@ def _product(b: Builder, bound: BoundOp, left: LazyTensor, right: LazyTensor) ->
     result, flips = bound.outputs[0], list(bound.attrs.values())
     *batch, rows, columns = result.shape
     depth = left.shape[-2 if flips[0] else -1]
+    if result.is_float and result.size * depth > _SMALL_EINSUM:
+        for identity, other, flip, axis in ((left, right, flips[1], -2), (right, left, flips[0], -1)):
+            if identity.shape == (depth, depth) and _is_identity(identity):
+                return _by_identity(b, flipped(b, other) if flip else other, axis)
     if _is_for_blas(b, result.dtype, math.prod(batch), rows, depth, columns):
         return None
     if not _is_a_sum(rows, depth, columns):
@@ -65,6 +71,32 @@ def _product(b: Builder, bound: BoundOp, left: LazyTensor, right: LazyTensor) ->
             return found
     left, right = (flipped(b, x) if flip else x for x, flip in zip((left, right), flips, strict=True))
     return _multiply(b, left, right, bound.cost + _BLAS_CALL_COST)  # few rows do not repay the packing
+
+
+def _known(x: LazyTensor) -> Array | None:
+    """Its elements, if it is a constant or a comparison of two, as the unit vectors of a Jacobian are."""
+    if x.kind is Kind.LOAD and x.memory.constant is not None and x.detail == dense(x.shape):
+        return x.memory.constant.reshape(-1)[: x.size].reshape(x.shape)
+    if x.kind is not Kind.MAP or x.detail not in ("Cast", "Equal"):
+        return None
+    operands = [found for found in map(_known, x.operands) if found is not None]
+    if len(operands) < len(x.operands):
+        return None
+    if x.detail == "Equal":
+        return np.asarray(np.equal(*operands))
+    return operands[0] if x.operands[0].dtype.kind == "b" else None
+
+
+def _is_identity(x: LazyTensor) -> bool:
+    found = _known(x)
+    return found is not None and np.count_nonzero(found) == len(found) and bool((found.diagonal() == 1).all())
+
+
+def _by_identity(b: Builder, x: LazyTensor, axis: int) -> LazyTensor:
+    """As in the full product, an element is NaN if another along the summed axis is not finite."""
+    faults = b.cast(b.map("LogicalNot", b.map("IsFinite", x)), FLOAT64)
+    is_spoilt = b.map("Greater", b.reduce("AddV2", faults, [axis % len(x.shape)]), faults)
+    return b.map("SelectV2", is_spoilt, math.nan, b.map("AddV2", x, 0))
 
 
 @rule("Einsum")

@@ -18,6 +18,7 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 # The ops that only move elements, and so can take float16.
 MOVES: set[str] = set()
+_MOST_CHECKED_PIECES = 32
 
 
 def rule(*names: str, moves: bool = False) -> Callable[[R], R]:
@@ -160,7 +161,12 @@ def _extreme(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
 
 @rule("CheckNumerics")
 def _check_numerics(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
-    b.refuse(b.map("LogicalNot", b.map("IsFinite", x)))
+    """An assembled tensor's pieces are checked as they are written, which saves a pass over it."""
+    pieces = b.pieces.get(x, [x])
+    if not len(pieces) <= _MOST_CHECKED_PIECES < pieces[0].size or len({piece.shape for piece in pieces}) > 1:
+        pieces = [x]
+    finite = functools.reduce(functools.partial(b.map, "LogicalAnd"), (b.map("IsFinite", piece) for piece in pieces))
+    b.refuse(b.map("LogicalNot", finite))
     return x
 
 
