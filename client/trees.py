@@ -23,6 +23,7 @@ class TreeDef(NamedTuple):
 Structure: TypeAlias = TreeDef | None
 # What Python's None is: a container of nothing.
 _NOTHING = TreeDef(NoneType, ())
+_ARRAYS, _SEQUENCES = (Tensor, np.ndarray), (tuple, list)
 
 
 class _NestingError(InvalidArgumentError):
@@ -35,9 +36,9 @@ def _is_numbers(value: Any) -> bool:
 
 def flatten(tree: Any, leaves: list[Any]) -> Structure:
     """Adds the leaves to `leaves`, and gives the structure. A list of plain numbers is one leaf."""
-    if isinstance(tree, Tensor | np.ndarray):
+    if isinstance(tree, _ARRAYS):
         leaves.append(tree)
-    elif isinstance(tree, tuple | list) and not _is_numbers(tree):
+    elif isinstance(tree, _SEQUENCES) and not _is_numbers(tree):
         return TreeDef(type(tree), tuple([flatten(item, leaves) for item in tree]), getattr(tree, "_fields", None))
     elif isinstance(tree, dict):
         kind = OrderedDict if isinstance(tree, OrderedDict) else dict
@@ -54,7 +55,7 @@ def rebuild(structure: Structure, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     if structure.kind is NoneType:
         return None
-    items = [rebuild(child, leaves) for child in structure.children]
+    items = [next(leaves) if child is None else rebuild(child, leaves) for child in structure.children]
     if structure.keys is None:
         return structure.kind(items)
     if issubclass(structure.kind, dict):

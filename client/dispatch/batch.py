@@ -82,7 +82,8 @@ class BatchBuilder(CommandBuilder):
         dropped = self.dropped_small
         if len(dropped) == 1 and not self.dropped:  # a chain of ops frees one id for each that it needs
             return dropped.pop()
-        self.collect()
+        if dropped or self.dropped:
+            self.collect()
         name = self.ids.take()
         self._unreleased.discard(name)
         return name

@@ -35,7 +35,10 @@ class CallArguments:
         signature: list[Any] = [self.structure]
         for leaf in self.leaves:
             kind: type[Tensor] | None = None
-            if isinstance(leaf, Variable):
+            if type(leaf) is Tensor:
+                self.inputs.append(leaf)
+                signature.append((kind := Tensor, leaf._spec))
+            elif isinstance(leaf, Variable):
                 signature.append(leaf._key)
             elif isinstance(leaf, Tensor | np.ndarray | np.generic | float | list):
                 self.inputs.append(leaf if isinstance(leaf, Tensor) else session.upload(as_array(leaf, None)))

@@ -17,6 +17,7 @@ from tapewire.executor.compiler import policy
 from tapewire.executor.compiler.native import pacing
 from tapewire.executor.compiler.passes.optimistic import has_guards
 from tapewire.executor.compiler.plans.plan import Plan
+from tapewire.executor.ir.graph_ops import LOOPS
 from tapewire.executor.overhead import OVERHEAD
 from tapewire.executor.runtime.buffers import aligned_bytes
 from tapewire.executor.runtime.kernels import TIME_SLICE_S, Budget, Outs, Routine, Work, unless
@@ -31,9 +32,9 @@ _log = logging.getLogger("tapewire")
 # A plan is hot once it has run for this long, where each call counts for a little more than it took.
 _HOT_S = 0.02
 _PER_CALL_S = 0.001
-# About how long compiling takes. A loop waits for its code for up to `_PATIENCE` times that.
-_COMPILING_S, _COMPILING_STEP_S = 0.08, 0.0004
-_PATIENCE = 6
+# About how long a draft takes, and before the first one, LLVM's start. A loop waits for up to `_PATIENCE` times that.
+_COMPILING_S, _COMPILING_STEP_S, _STARTING_S = 0.015, 0.0003, 0.06
+_PATIENCE = 10
 # Each failed check adds 1 to a score, which decays whenever the code without masks is chosen. So it passes the limit if
 # about a third of the recent calls failed. The code with masks is then chosen so many times, before the other is again.
 _MISS_DECAY, _MOST_MISSES, _EXACT_CHOICES = 0.98, 8, 400
@@ -57,7 +58,7 @@ class TieredPlan:
         self.overwrites, self.simple = plain.overwrites, plain.simple
         self._native: NativePlan | None = None
         self._spent_s = 0.0
-        self._offered = False
+        self._offered = self._is_awaited = False
         # Set while the compiler's thread does not have it.
         self.settled = threading.Event()
         self.settled.set()
@@ -84,6 +85,7 @@ class TieredPlan:
         keep the GIL from the compiler, and then be thrown away.
         """
         start, compiling_s = time.perf_counter(), _COMPILING_S + _COMPILING_STEP_S * self.plain.graph.size
+        compiling_s += 0 if BACKGROUND.has_started else _STARTING_S
         is_long = compiling_s < self.cost / 1e9 < math.inf
         # A While may be long, but must first show that it is not brief.
         idle_from = start if is_long else start + _HOT_S if self.cost == math.inf else math.inf
@@ -91,6 +93,7 @@ class TieredPlan:
 
         def native_can_take_over() -> bool:
             nonlocal start
+            self._is_awaited = True
             self._count(_HOT_S if is_long else time.perf_counter() - start)
             start = time.perf_counter()
             return self._native is not None and _can_take_over(self._native, inputs, outs, budget)
@@ -104,6 +107,7 @@ class TieredPlan:
             assert self._native is not None
             with budget.borrowed("a loop's native code", self._native.scratch):
                 return (yield from self._native.run(inputs, outs, aligned_bytes(self._native.scratch), budget))
+        self._is_awaited = False
         self._count(time.perf_counter() - start + _PER_CALL_S)
         return results
 
@@ -124,7 +128,10 @@ class TieredPlan:
                 if self._hopeful and has_guards(self.plain.graph) and _has_room_to_run_twice(self.plain):
                     self._exact = _ExactTier(TieredPlan(self.plain, hopeful=False))
                 exact = self._exact.after_a_miss if self._exact else None
-                self._native = compilation.compiled(self.plain, only_if_faster, None, exact)
+                draft = self._is_awaited and any(step.bound.op in LOOPS for step in self.plain.graph.steps)
+                self._native = compilation.compiled(self.plain, only_if_faster, None, exact, draft)
+                self.settled.set()
+                self._native.finish_compiling()
         except (jit.NoRoomError, ResourceExhaustedError):
             self._spent_s, self._offered = -_NO_ROOM_PENALTY_S, not only_if_faster
         except pacing.NotCompiledError as reason:
@@ -195,6 +202,10 @@ class _CompilerThread:
         self._starting = threading.Lock()
         self._busy = threading.Lock()
         self._thread: threading.Thread | None = None
+
+    @property
+    def has_started(self) -> bool:
+        return self._thread is not None
 
     def offer(self, tiers: TieredPlan) -> None:
         tiers.settled.clear()

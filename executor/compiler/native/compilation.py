@@ -26,9 +26,16 @@ _MAX_STREAMS = 80
 
 
 def compiled(
-    plain: Plan, only_if_faster: bool = False, host: TargetCpu | None = None, exact: Callable[[], Routine] | None = None
+    plain: Plan,
+    only_if_faster: bool = False,
+    host: TargetCpu | None = None,
+    exact: Callable[[], Routine] | None = None,
+    draft: bool = False,
 ) -> NativePlan:
-    """With `exact`, the code hopes that no mask matters, and asks that for a routine to run whenever one might."""
+    """With `exact`, the code hopes that no mask matters, and asks that for a routine to run whenever one might.
+
+    A `draft` is ready sooner, and its caller should then have it `finish_compiling`.
+    """
     host, graph = host or this_host(), plain.graph
     if graph.size > MAX_STEPS:
         raise NotCompiledError("the graph is too long")
@@ -56,7 +63,7 @@ def compiled(
         raise NotCompiledError("its loops would need too much memory, or too many operands")
     if only_if_faster and not program.wholly_native and program.cost > plain.cost:
         raise NotCompiledError("too few of its ops have native code")
-    return NativePlan(plain, program, host, exact)
+    return NativePlan(plain, program, host, exact, draft)
 
 
 def _fits(program: NativeProgram, plain: Plan) -> bool:

@@ -67,7 +67,7 @@ class NativePlan(Attemptable):
     """
 
     def __init__(
-        self, plain: Plan, program: NativeProgram, host: TargetCpu, fallback: Callable[[], Routine] | None
+        self, plain: Plan, program: NativeProgram, host: TargetCpu, fallback: Callable[[], Routine] | None, draft: bool
     ) -> None:
         self.graph = graph = plain.graph
         self.program = program
@@ -79,13 +79,11 @@ class NativePlan(Attemptable):
         names = {i: f"stage{i}" for i, stage in enumerate(stages) if not isinstance(stage[0], Interpreted)}
         for i, name in names.items():
             (driver.define_team if teams.is_shared(stages[i]) else driver.define_run)(name, stages[i])
-        self._code = jit.load(module.text(), list(names.values()), host)
+        self._names, self._host = names, host
+        self._load(module.text(), draft)
         self._footprint = Footprint(_STEP_BYTES * graph.size + _LINE_BYTES * self._code.lines)
         self._enter = entry.entrance()
-        addresses = {i: self._code.addresses[name] for i, name in names.items()}
-        self._stages = [
-            (stage[0], entry.Entry(addresses.get(i, 0)), teams.workload(stage)) for i, stage in enumerate(stages)
-        ]
+        self._stages = [(stage[0], teams.workload(stage)) for stage in stages]
         self._constants = tuple(buffer.constant for buffer in driver.constants)
         self._nbytes = sum(buffer.nbytes for buffer in (*program.inputs, *program.outputs, *driver.constants))
         self._stops, self._entries, self._base = driver.stops, driver.entries, driver.base
@@ -104,27 +102,37 @@ class NativePlan(Attemptable):
         self.overwrites = self.loop_overwrites = program.overwrites
         self.simple = not large and self._block_bytes <= _MAX_OWN_BLOCK and self.cost < INLINE_COST
         alone = len(stages) == 1 and program.wholly_native and not (teams.is_shared(stages[0]) or self._keeps_stacks)
-        self._only_stage = addresses[0] if alone else None
-        self._times = RunTimes(self.cost, any(shared for _, _, shared in self._stages))
+        self._is_one_call = alone
+        self._times = RunTimes(self.cost, any(shared for _, shared in self._stages))
         self.inline_s = self._times.inline_s() if program.wholly_native else math.inf
+
+    def _load(self, text: str, draft: bool) -> None:
+        self._code = code = jit.load(text, list(self._names.values()), self._host, draft)
+        self._functions = {i: entry.entry_to(code, name) for i, name in self._names.items()}
+        self._drafted_text = text if code.is_draft else None
+
+    def finish_compiling(self) -> None:
+        """Replaces a draft. A paused loop keeps all its state in the frame, so it goes on in the new code."""
+        if self._drafted_text is not None:
+            self._load(self._drafted_text, draft=False)
 
     def fused_ops(self) -> list[list[str]]:
         return self.program.fused_ops()
 
     def call(self, inputs: Sequence[Array]) -> list[Array]:
-        if self._only_stage is None:
+        if not self._is_one_call:
             return finish(self.run(inputs, [None] * len(self._results), aligned_bytes(self.scratch), Budget(1, 0)))
         results = [np.empty(shape, dtype) for shape, dtype in self._results]
         block = np.empty(self._block_bytes, np.uint8)
-        inputs, status = self._start(block, inputs, results, self._only_stage)
+        inputs, status = self._start(block, inputs, results, self._functions[0])
         if status:
             return finish(self.run(inputs, results, block, Budget(1, 0)))
         return results
 
     def attempt(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> list[Array] | None:
         start, (results, block) = time.perf_counter(), self._memory_for(outs, arena)
-        if self._only_stage is not None and self.cost < _ATTEMPT_FUEL:
-            passed = not self._start(block, inputs, results, self._only_stage)[1]
+        if self._is_one_call and self.cost < _ATTEMPT_FUEL:
+            passed = not self._start(block, inputs, results, self._functions[0])[1]
         else:
             work = self._stages_on(inputs, results, block, _ATTEMPT_FUEL, budget)
             passed = bool(finish(unless(work, lambda: time.perf_counter() > start + TIME_SLICE_S, keep_inputs=False)))
@@ -163,7 +171,7 @@ class NativePlan(Attemptable):
         if self._entries:
             ctypes.memset(frame + self._entries.start, 0, self._entries.stop - self._entries.start)
         memory, deadline = None, time.perf_counter() + TIME_SLICE_S
-        for first, function, shared in self._stages:
+        for i, (first, shared) in enumerate(self._stages):
             if time.perf_counter() > deadline:
                 yield BETWEEN_KERNELS
                 deadline = time.perf_counter() + TIME_SLICE_S
@@ -179,6 +187,7 @@ class NativePlan(Attemptable):
                     status = FAILED  # perhaps only at a check that stands for a mask
             elif shared:
                 teams.reset(frame)
+                function = self._functions[i]
                 count = min(max(part_count(shared.cost, budget.threads), budget.threads), shared.widest)
                 most = shared.chunks if count <= budget.threads else -(-shared.chunks // count)
                 if count == 1:
@@ -188,7 +197,7 @@ class NativePlan(Attemptable):
                     yield [functools.partial(_share, function, frame, most, self, block, inputs, results)] * count
                 status = teams.status_of(frame)
             else:
-                while (status := function(frame, fuel)) == PAUSED or status >= STOPPED:
+                while (status := self._functions[i](frame, fuel)) == PAUSED or status >= STOPPED:
                     if status == PAUSED:
                         yield None
                     else:
@@ -198,14 +207,14 @@ class NativePlan(Attemptable):
         return True
 
     def _start(
-        self, block: Array, inputs: Sequence[Array], results: list[Array], address: int | None
+        self, block: Array, inputs: Sequence[Array], results: list[Array], function: Any
     ) -> tuple[Sequence[Array], int]:
         """The inputs, copied if they were not contiguous, and what `entry.entrance` returns for them."""
         try:
-            return inputs, self._enter((block, *inputs, *results, *self._constants), self._nbytes, address)
+            return inputs, self._enter((block, *inputs, *results, *self._constants), self._nbytes, function)
         except ValueError:
             inputs = [np.asarray(x, order="C") for x in inputs]
-            return inputs, self._enter((block, *inputs, *results, *self._constants), self._nbytes, address)
+            return inputs, self._enter((block, *inputs, *results, *self._constants), self._nbytes, function)
 
     def _run_plainly(self, inputs: Sequence[Array], results: list[Array], budget: Budget) -> Work[list[Array]]:
         """Generated code knows only that a check failed. The plain plan meets the same values, and says why."""

@@ -14,7 +14,7 @@ from support import Caller, answer, serving
 from tapewire.executor.compiler import policy, tiers
 from tapewire.executor.compiler.native import compilation
 from tapewire.executor.compiler.native.llvm import jit
-from tapewire.executor.compiler.routines import fused_ops, routine_for
+from tapewire.executor.compiler.routines import fused_ops, plan_for, routine_for
 from tapewire.executor.compiler.tiers import BACKGROUND
 from tapewire.executor.ir.graph_ops import bind_call, bind_scan, bind_while
 from tapewire.executor.ops.notation import op
@@ -135,6 +135,7 @@ def test_a_long_loop_that_idles_for_its_code_still_yields_and_ends_without_it(mo
     may_finish = threading.Event()
     monkeypatch.setattr(compilation, "compiled", lambda *arguments: may_finish.wait(60) and None)
     monkeypatch.setattr(tiers, "_COMPILING_S", 0.001)
+    monkeypatch.setattr(tiers, "_STARTING_S", 0)
     zero = np.array(0)
     bound = bind_scan(traced(lambda n: n + 1, zero), 1, 0, 10_000)
     work = routine_for(bind_call(traced(lambda n: applied(bound, n), zero))).run([zero], [None], None, Budget(1, 0))
@@ -143,6 +144,18 @@ def test_a_long_loop_that_idles_for_its_code_still_yields_and_ends_without_it(mo
         assert finish(work) == [10_000]
     finally:
         may_finish.set()
+
+
+def test_a_loop_that_began_in_a_draft_ends_in_the_finished_code_with_the_same_bits():
+    start = np.linspace(-1, 1, 37)
+    bound = bind_scan(traced(lambda y: op("Sin", y) * 1.25 + op("Exp", -y * y), start), 1, 0, 100_003)
+    graph = traced(lambda y: applied(bound, y), start)
+    plan = compilation.compiled(plan_for(graph), draft=True)
+    work = plan.run([start], [None], None, Budget(1, 0))
+    assert next(work) is None and plan._code.is_draft
+    plan.finish_compiling()
+    assert not plan._code.is_draft
+    np.testing.assert_array_equal(finish(work), finish(plan.run([start], [None], None, Budget(1, 0))))
 
 
 def test_llvm_is_not_loaded_at_start():

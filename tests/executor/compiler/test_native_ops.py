@@ -254,12 +254,12 @@ def test_code_for_arm64_assembles(monkeypatch):
     llvm.initialize_all_asmprinters()
     arm, listings, load = TargetCpu("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32), [], jit.load
 
-    def assemble(text, names, host):
+    def assemble(text, names, host, draft=False):
         if host is not arm:
             return load(text, names, host)
         with jit.optimised(text, host) as module:
             listings.append(jit.machine_for(host).emit_assembly(module))
-        return jit.Code(dict.fromkeys(names, 0), 0)
+        return jit.Code(dict.fromkeys(names, 0), 0, False)
 
     monkeypatch.setattr(jit, "load", assemble)
     native(traced(training_step, *network(20, 12, 5)), arm)

@@ -143,3 +143,33 @@ def test_draws_are_those_of_numpy_bit_for_bit(key):
         generator = np.random.Generator(np.random.Philox(key=key[:2].view(np.uint64), counter=int(key[2]) << 192))
         wanted = (generator.random if name == "RandomUniform" else generator.standard_normal)(count, dtype)
         np.testing.assert_array_equal(draws, wanted, strict=True)
+
+
+@pytest.mark.parametrize("size", [40, 100, 300])
+@pytest.mark.parametrize("side", ["left", "right", "shifted"])
+def test_a_product_with_an_identity_is_left_out_but_spreads_nan_as_it_would(size, side):
+    x = np.random.default_rng(0).normal(size=(size, 50))
+    x[3, 4], x[5, 6], x[7, 6], x[8, 9] = np.inf, np.inf, -np.inf, np.nan
+    offset = int(side == "shifted")
+
+    def product(x):
+        positions = x._op("Range", (), {"limit": size, "dtype": "int64"})
+        units = (positions.reshape(size, 1) + offset == positions).astype(x.dtype)
+        return op("MatMul", x, units, transpose_a=True) if side == "right" else units @ x
+
+    plan = native(traced(product, x))
+    with np.errstate(all="ignore"):
+        wanted = (np.eye(size, k=offset)[:, :, None] * x).sum(axis=1)
+    np.testing.assert_array_equal(run(plan, [x])[0], wanted.T if side == "right" else wanted)
+    kernels = [type(getattr(step, "kernel", None)).__name__ for step in plan.program.instructions]
+    assert side == "shifted" or (plan.program.wholly_native and "MatrixProduct" not in kernels)
+
+
+@pytest.mark.parametrize("piece", range(3))
+def test_a_check_of_a_stack_sees_each_of_its_pieces(piece):
+    rows = list(np.ones((3, 100)))
+    plan = native(traced(lambda *xs: op("CheckNumerics", op("Pack", *(x * 2 for x in xs), axis=1)), *rows))
+    np.testing.assert_array_equal(run(plan, rows)[0], np.full((100, 3), 2))
+    rows[piece][99] = np.inf
+    with pytest.raises(InvalidArgumentError):
+        run(plan, rows)

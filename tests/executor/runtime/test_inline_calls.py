@@ -11,7 +11,7 @@ from tapewire.executor.ir.graph_ops import bind_call
 from tapewire.executor.ops.spec import spec_of
 from tapewire.executor.runtime.buffers import Ledger, Pool
 from tapewire.executor.runtime.engine import Engine, Lane
-from tapewire.executor.runtime.inline import PASS_S, Attemptable
+from tapewire.executor.runtime.inline import PASS_S, Attemptable, RunTimes
 from tapewire.executor.runtime.runner import Runner
 
 X = np.arange(20_000.0)
@@ -95,3 +95,23 @@ async def test_all_contexts_share_one_allowance_for_each_pass_of_the_loop(runner
     assert y.array is None
     await settled(engine, y)
     assert called(runner, Doubling())[1].array is not None
+
+
+@pytest.mark.parametrize(
+    ("cost", "is_shareable", "alone_s", "shared_s", "is_inline"),
+    [
+        (math.inf, False, 1e-3, 1e-3, True),
+        (math.inf, False, 1, 1, False),
+        (5e6, False, 1e-3, 1e-3, True),
+        (1.2e6, True, 4e-4, 3e-4, True),
+        (1.2e6, True, 1.2e-3, 2e-4, False),
+        (1e5, True, 1e-2, 1e-3, False),
+    ],
+)
+def test_calls_settle_where_they_are_quicker_whatever_the_estimate(cost, is_shareable, alone_s, shared_s, is_inline):
+    times, agreed = RunTimes(cost, is_shareable), 0
+    for _ in range(1000):
+        attempted = times.inline_s() <= PASS_S
+        times.add(*((alone_s, 1) if attempted else (shared_s, 8)))
+        agreed += attempted == is_inline
+    assert agreed > 950

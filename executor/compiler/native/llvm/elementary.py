@@ -11,8 +11,10 @@ import numpy as np
 
 from tapewire.executor.compiler.native.llvm import fits
 from tapewire.executor.compiler.native.llvm.foreign import from_c
-from tapewire.executor.compiler.native.llvm.ir import Value
+from tapewire.executor.compiler.native.llvm.ir import Value, type_name
 from tapewire.wire.dtypes import FLOAT32, FLOAT64, DType
+
+_USUAL_ROUNDING = "i32 4"
 
 
 def _mantissa_bits(dtype: DType) -> int:
@@ -60,6 +62,23 @@ def scaled(x: Value, k: Value) -> Value:
     return x * _two_to(half, x.dtype) * _two_to(k - half, x.dtype)
 
 
+def _scaled_by_whole(x: Value, whole: Value, k: Value) -> Value:
+    """`scaled`, given k as a float too. AVX-512 has an instruction for it, which rounds in the same way."""
+    code, width = x.code, 64 // x.dtype.itemsize
+    if "+avx512f" not in code.module.host.features.split(",") or x.lanes < width:
+        return scaled(x, k)
+    name, kind = f"llvm.x86.avx512.mask.scalef.p{'d' if x.dtype == FLOAT64 else 's'}.512", type_name(x.dtype, width)
+    parts = []
+    for start in range(0, x.lanes, width):
+        a, b = (y.shuffled(range(start, start + width)) for y in (x, whole))
+        parts.append(Value(code, code.call(kind, name, a, b, a, f"i{width} -1", _USUAL_ROUNDING), x.dtype, width))
+    while len(parts) > 1:
+        (a, b, *parts), lanes = parts, 2 * parts[0].lanes
+        picks = ", ".join(f"i32 {lane}" for lane in range(lanes))
+        parts.append(code.value(f"shufflevector {a}, {b}, <{lanes} x i32> <{picks}>", x.dtype, lanes))
+    return parts[0]
+
+
 def _exp_limit(dtype: DType) -> float:
     return 110.0 if dtype == FLOAT32 else 750.0
 
@@ -82,6 +101,11 @@ def _exp_parts(x: Value, extra: Value | None = None) -> tuple[Value, Value]:
     return (r * r).fma(polynomial("exp", r), r), k
 
 
+def _exp_within_limit(x: Value) -> Value:
+    p, k = _exp_parts(x)
+    return _scaled_by_whole(p + 1, nearest_whole(x, 1 / math.log(2))[0], k)
+
+
 def _decay_parts(x: Value, rate: float) -> tuple[Value, Value]:
     return _exp_parts(_not_below(abs(x) * -rate, -_exp_limit(x.dtype)))
 
@@ -91,8 +115,7 @@ def _bounded(x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    p, k = _exp_parts(_bounded(x))
-    return scaled(p + 1, k)
+    return _exp_within_limit(_bounded(x))
 
 
 def expm1(x: Value) -> Value:
@@ -134,8 +157,7 @@ def sinh(x: Value) -> Value:
 
 
 def _decay(x: Value) -> Value:
-    p, k = _decay_parts(x, 1)
-    return scaled(p + 1, k)
+    return _exp_within_limit(_not_below(-abs(x), -_exp_limit(x.dtype)))
 
 
 def sigmoid(x: Value) -> Value:

@@ -29,6 +29,13 @@ Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 _Enter = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_int64, ctypes.c_void_p)
 
 
+def entry_to(code: jit.Code, name: str) -> Any:
+    """An `Entry` that keeps its code alive."""
+    function = Entry(code.addresses[name])
+    function.code = code  # type: ignore[attr-defined]
+    return function
+
+
 def _python(code: IrFunction, returns: str, name: str, *arguments: Value | str) -> str:
     address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
     return code.call_target(returns, f"inttoptr (i64 {address} to ptr)", *arguments)
@@ -47,8 +54,8 @@ def _data(code: IrFunction, position: Value, view: str, unseen_bytes: Cell | Non
 
 
 @functools.cache
-def entrance() -> Callable[[tuple[Any, ...], int, int | None], int]:
-    """Takes (block, *arrays), the arrays' total bytes, and a function's address or None.
+def entrance() -> Callable[[tuple[Any, ...], int, Any], int]:
+    """Takes (block, *arrays), the arrays' total bytes, and an `Entry` or None.
 
     It returns what the function does, or else the frame, and holds the GIL. It runs nothing if the total is
     wrong, when it returns REFUSED, or if an array is not contiguous, when it raises ValueError.

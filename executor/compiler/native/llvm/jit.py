@@ -18,9 +18,11 @@ MAX_MODULE_LINES = 250_000
 MAX_LIVE_LINES = 4_000_000
 # What an engine holds even for no code at all.
 _ENGINE_LINES = 4_000
+# A draft gives most values a place of their own on the stack.
+_MAX_DRAFT_LINES = 20_000
 
 _working = threading.RLock()
-_live: "weakref.WeakValueDictionary[bytes, Code]" = weakref.WeakValueDictionary()
+_live: "weakref.WeakValueDictionary[tuple[bytes, bool], Code]" = weakref.WeakValueDictionary()
 # llvmlite has one lock for all calls. Freeing code on the event loop would wait there for a compilation.
 _unused: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
@@ -35,6 +37,7 @@ class Code:
 
     addresses: dict[str, int]
     lines: int
+    is_draft: bool
 
 
 def live_lines() -> int:
@@ -48,25 +51,26 @@ def free_unused() -> None:
             _unused.get().close()
 
 
-def load(text: str, names: Sequence[str], host: TargetCpu) -> Code:
-    key = hashlib.sha256(f"{host}{text}".encode()).digest()
+def load(text: str, names: Sequence[str], host: TargetCpu, draft: bool = False) -> Code:
+    """With `draft`, it may give code that is made several times sooner, computes the same, and runs slower."""
+    digest, lines = hashlib.sha256(f"{host}{text}".encode()).digest(), text.count("\n")
     with _working:
         free_unused()
-        code = _live.get(key)
+        draft = draft and lines <= _MAX_DRAFT_LINES and (digest, False) not in _live
+        code = _live.get((digest, draft))
         if code is None:
-            lines = text.count("\n")
             if lines > MAX_MODULE_LINES:
                 raise NotCompiledError("the code would be too long")
             if live_lines() + lines > MAX_LIVE_LINES:
                 raise NoRoomError("there is too much native code already")
-            code = _live[key] = _compile(text, names, host, lines + _ENGINE_LINES)
+            code = _live[digest, draft] = _compile(text, names, host, lines + _ENGINE_LINES, draft)
         return code
 
 
-def _new_machine(host: TargetCpu) -> Any:
+def _new_machine(host: TargetCpu, level: int = 2) -> Any:
     import llvmlite.binding as llvm
 
-    return llvm.Target.from_triple(host.triple).create_target_machine(host.cpu, host.features, opt=2, jit=True)
+    return llvm.Target.from_triple(host.triple).create_target_machine(host.cpu, host.features, opt=level, jit=True)
 
 
 # One that has generated code holds most of a megabyte of tables, so no engine's own is used for that.
@@ -93,15 +97,15 @@ def optimised(text: str, host: TargetCpu) -> Iterator[Any]:
         yield module
 
 
-def _compile(text: str, names: Sequence[str], host: TargetCpu, lines: int) -> Code:
+def _compile(text: str, names: Sequence[str], host: TargetCpu, lines: int, draft: bool) -> Code:
     import llvmlite.binding as llvm
 
     llvm.check_jit_execution()
     with optimised(text, host) as module:
-        compiled = machine_for(host).emit_object(module)
+        compiled = (machine_for(host, 0) if draft else machine_for(host)).emit_object(module)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host))
     engine.add_object_file(llvm.ObjectFileRef.from_data(compiled))
     engine.finalize_object()
-    code = Code({name: engine.get_function_address(name) for name in names}, lines)
+    code = Code({name: engine.get_function_address(name) for name in names}, lines, draft)
     weakref.finalize(code, _unused.put, engine).atexit = False
     return code

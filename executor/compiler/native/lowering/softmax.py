@@ -76,9 +76,10 @@ def _log_sum_exp(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
 @rule("Softmax")
 def _softmax(b: Builder, bound: BoundOp, logits: LazyTensor) -> LazyTensor:
     weights = _exponentials(b, logits, _last(logits))
+    sums = total(b, weights, _last(logits))
     if weights.size * weights.dtype.itemsize <= _CACHED_BYTES:
         weights = b.in_memory(weights)
-    return b.map("RealDiv", weights, total(b, weights, _last(logits)))
+    return b.map("RealDiv", weights, sums)
 
 
 @rule("LogSoftmax")
