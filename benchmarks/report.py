@@ -45,6 +45,9 @@ class Result(NamedTuple):
         ratio = f"**{self.ratio:.2f}** ({min(self.ratios):.2f} to {max(self.ratios):.2f})"
         target = "" if row.target is None else f"{row.target:.2g}{', missed' * self.missed}"
         firsts = ", ".join(_duration(self.firsts[name]) for name in ("Tapewire", row.peers[0]))
+        if row.first_target is not None:
+            first = self.firsts["Tapewire"] / self.firsts[row.peers[0]]
+            firsts += f": **{first:.2f}**, target {row.first_target:.2g}{', missed' * (first > row.first_target)}"
         return f"| {' | '.join([row.title, self.time('Tapewire'), peer, ratio, target, firsts, ', '.join(others)])} |"
 
 

@@ -15,6 +15,8 @@ class Row(NamedTuple):
     target: float | None = None
     # How closely the answers must agree.
     tolerance: float = 1e-4
+    # For the ratio of the first answers.
+    first_target: float | None = None
 
     @property
     def title(self):
@@ -23,7 +25,9 @@ class Row(NamedTuple):
     def resized(self, size):
         """The target is for the row's own size."""
         return (
-            self._replace(arguments=self.arguments | {"size": size}, target=None) if "size" in self.arguments else self
+            self._replace(arguments=self.arguments | {"size": size}, target=None, first_target=None)
+            if "size" in self.arguments
+            else self
         )
 
 
@@ -38,6 +42,10 @@ class Group(NamedTuple):
 
 def _problem(name, label, size, target, tolerance=1e-9):
     return Row(f"{name}: {label}", "problem", {"name": name, "size": size}, ("jax.jit",), target, tolerance)
+
+
+def _model(name, label, size):
+    return Row(label, "model", {"name": name, "size": size}, ("jax.jit",), 1, 1e-8, first_target=0.5)
 
 
 BASICS = [
@@ -101,4 +109,14 @@ PROBLEMS = [
     _problem("lstm", "2 layers of 14, {size:,} characters", 1024, 0.16),
 ]
 
-GROUPS = [Group("Basics", BASICS, 0.3), Group("GradBench and statistics", PROBLEMS, 0.15)]
+MODELS = [
+    _model("kalman", "Kalman filter of 4 states, {size:,} steps", 10_000),
+    _model("hidden_markov", "hidden Markov model of 4 states, {size:,} steps", 10_000),
+    _model("garch", "GARCH(1, 1), {size:,} steps", 10_000),
+]
+
+GROUPS = [
+    Group("Basics", BASICS, 0.3),
+    Group("GradBench and statistics", PROBLEMS, 0.15),
+    Group("Models in formulas", MODELS, 0.15),
+]

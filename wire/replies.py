@@ -387,6 +387,8 @@ class Problem(Reply):
 
     On a cluster, UNAVAILABLE has `may_have_run` if the worker died with the request in hand, and `lost` if the
     context died with it and will not come back.
+
+    A mistake in a formula has the `line` and the `column` at which it stands, both counted from 1.
     """
 
     status: int
@@ -398,4 +400,6 @@ class Problem(Reply):
     results: list[Result] | None = None
     may_have_run: bool | None = None
     lost: bool | None = None
+    line: int | None = None
+    column: int | None = None
     part: Annotated[int, Meta(description="A binary part that a command named, and that did not come.")] | None = None

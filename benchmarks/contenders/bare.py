@@ -29,6 +29,17 @@ def poster(url, path):
     return post
 
 
+def sender(url):
+    """Sends JSON on one connection, and gives the reply."""
+    connection = http.client.HTTPConnection(urlsplit(url).netloc)
+
+    def send(method, path, body):
+        connection.request(method, path, json.dumps(body).encode())
+        return json.loads(connection.getresponse().read())
+
+    return send
+
+
 def grad_request(url):
     """The route computes nothing, so the answer to compare is SciPy's."""
     post, expected = poster(url, "/empty"), rosen_der(POINT)

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 
 from benchmarks import inputs, problems
+from benchmarks.problems import models
 
 jax.config.update("jax_enable_x64", True)
 
@@ -60,5 +61,17 @@ def problem(_, name, size):
     def step():
         results = jax.block_until_ready(jitted(*arguments))
         return lambda: jax.tree.leaves(results)
+
+    return step
+
+
+def model(_, name, size):
+    _, loss, unknowns, data = getattr(models, name)(size)
+    both = jax.jit(jax.value_and_grad(functools.partial(loss, _LIBRARY)))
+    data = jax.block_until_ready(jax.tree.map(jax.numpy.asarray, data))
+
+    def step():
+        results = jax.block_until_ready(both(unknowns, **data))
+        return lambda: list(results)
 
     return step

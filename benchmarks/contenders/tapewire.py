@@ -8,6 +8,7 @@ import numpy as np
 import tapewire.client as tw
 from benchmarks import inputs, problems
 from benchmarks.contenders import bare
+from benchmarks.problems import models
 
 
 def chain(ctx, ops, repeated):
@@ -116,6 +117,22 @@ def problem(ctx, name, size):
         # All results come from one call, so they are there once the first is. A large one stays resident.
         await (results[0] if isinstance(results, tuple) else ctx.sync())
         return lambda: ctx.read(_leaves(results))
+
+    return step
+
+
+def model(ctx, name, size):
+    """The first step also defines the function."""
+    expr, _, unknowns, data = getattr(models, name)(size)
+    send, path = bare.sender(str(ctx._session.http.client.base_url)), f"/v1/contexts/{ctx.id}"
+    for key, array in data.items():
+        send("POST", f"{path}/tensors", {"id": key, "value": array.tolist()})
+    define = functools.cache(lambda: send("PUT", f"{path}/functions/model", {"params": ["p"], "expr": expr}))
+
+    def step():
+        define()
+        reply = send("POST", f"{path}/functions/model/grad", {"inputs": {"p": unknowns.tolist()}, "wrt": "p"})
+        return lambda: [np.array(reply["value"]), np.array(reply["gradients"]["p"])]
 
     return step
 

@@ -86,7 +86,7 @@ class _Tripwires(TraceHost):
         if is_statement and self.in_body and isinstance(value, Term) and value.handle.spec.is_float:
             ok = ~op("Any", op("IsNan" if self._fault.is_nan else "IsInf", value))
             why = f"{self._program.quote(node)}, at {self._program.place(node)}, is {self._fault.word}."
-            op("_Require", ok, ok, 0.0, message=why.replace("{}", "{ }"))
+            self.fail_unless(ok, why)
         return value
 
 

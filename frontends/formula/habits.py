@@ -17,7 +17,7 @@ _ARROW = re.compile(r"\s*<-")
 def warnings(program: Program) -> Iterator[str]:
     """For what the text alone shows."""
     whole = [*program.statements, *(s.operands[0] for s in program.statements if isinstance(s, syntax.Assignment))]
-    statements = set(whole)
+    statements, repeats, has_loop = set(whole), [], False
     for node in program.nodes():
         if is_extreme_of_two(node) and isinstance(node, syntax.Call):
             yield (
@@ -31,7 +31,20 @@ def warnings(program: Program) -> Iterator[str]:
                     f"{program.quote(node)}, at {program.place(node)}, compares with a negative number. "
                     "Write = to assign, or `< -` to compare."
                 )
+        elif isinstance(node, syntax.Loop):
+            has_loop = True
+        elif isinstance(node, syntax.Operation) and node.symbol == "*" and _is_list_of_one(node.operands[0]):
+            repeats.append(node)
+    for node in repeats if has_loop else ():
+        yield (
+            f"{program.quote(node)}, at {program.place(node)}, multiplies a list of one element. "
+            "Write full(n, value) to repeat it."
+        )
     yield from _broken_line(program)
+
+
+def _is_list_of_one(node: SyntaxNode) -> bool:
+    return isinstance(node, syntax.Elements) and len(node.operands) == 1
 
 
 def is_extreme_of_two(node: SyntaxNode) -> bool:

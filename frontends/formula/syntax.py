@@ -149,6 +149,8 @@ class Clause(NamedTuple):
 class Comprehension(SyntaxNode):
     element: SyntaxNode
     clauses: Sequence[Clause]
+    # Without square brackets. As in Python, `sum` then adds its elements to each other, and not all their entries.
+    is_generator: bool
 
     @property
     def inner(self) -> Block:

@@ -33,6 +33,7 @@ from tapewire.gradients.transforms.jacobians import Differentiator
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import InvalidArgumentError, TapewireError
 from tapewire.wire.limits import FIXED
+from tapewire.wire.pauses import paced
 
 _SOLVERS: dict[str, Callable[..., Handle]] = {"ode": ode, "root": root, "minimize": minimize, "integrate": integrate}
 
@@ -125,8 +126,10 @@ class TraceHost(Host):
         return self._terms(call.issue(self.dispatcher, handles, self.trace))
 
     def require(self, ok: Any, why: str) -> None:
-        message = self._program.locate(self.node, InvalidArgumentError(why)).detail.replace("{}", "{ }")
-        self.dispatcher.scope.plain.op("_Require", ok.handle, ok.handle, 0.0, message=message)
+        self.fail_unless(ok, self._program.locate(self.node, InvalidArgumentError(why)).detail)
+
+    def fail_unless(self, ok: Term, message: str) -> None:
+        self.dispatcher.scope.plain.op("_Require", ok.handle, ok.handle, 0.0, message=message.replace("{}", "{ }"))
 
     def open(self, arguments: Sequence[Spec]) -> Body:
         outer = self.dispatcher.scope
@@ -170,6 +173,9 @@ class TraceHost(Host):
     def each(self, body: Body, rows: Sequence[Any], at_once: bool) -> list[Any]:
         """A batch is quicker than a loop, but its ops no longer know their places in the text."""
         graph, captured = _closure(body)
+        # A row that is not read gives only a length, so the result can be known ahead without it.
+        read = {slot for step in paced(graph.steps) for slot in step.inputs}.union(graph.outputs)
+        rows = [x if slot in read else x.full(x._spec, 0) for x, slot in zip(rows, graph.inputs, strict=False)]
         if graph.may_fail and not at_once:
             return self.scan(body, [], rows)
         inputs = [*(Batchable(x.handle, True) for x in rows), *(Batchable(x, False) for x in captured)]

@@ -21,7 +21,7 @@ from tapewire.wire.dtypes import BOOL, FLOAT64, Array, DType
 from tapewire.wire.errors import InvalidArgumentError
 from tapewire.wire.json.literals import read_value
 from tapewire.wire.limits import FIXED, LIMITS
-from tapewire.wire.pauses import paced
+from tapewire.wire.pauses import paced, pause
 
 _UNARY: dict[str, Callable[..., Any]] = {
     "-": operator.neg,
@@ -123,6 +123,7 @@ class Arithmetic:
         if isinstance(value, Operand | float | int):
             return value
         if isinstance(value, list | tuple):
+            pause()
             items = [self.data(item) for item in paced(value)]
             if any(isinstance(item, Operand) for item in items):
                 return self._keeping_weak(functools.partial(op, "Pack"), items)

@@ -39,9 +39,11 @@ def reduced(state: State, name: str, node: syntax.Comprehension) -> Any:
     """`sum` or `prod` of a comprehension, whose conditions and ranges may then depend on anything."""
     items = items_of(state, state.evaluate(node.clauses[0].items))
     if len(node.clauses) == 1 and not node.clauses[0].conditions and isinstance(items.count, int):
-        return state.arithmetic.call(name, [comprehension(state, node, items)], {})
+        return state.arithmetic.call(
+            name, [comprehension(state, node, items)], {"axis": 0} if node.is_generator else {}
+        )
     start, symbol = REDUCTIONS[name]
-    element = syntax.Call(node.span, [node.element], _REDUCE, ())
+    element = node.element if node.is_generator else syntax.Call(node.span, [node.element], _REDUCE, ())
     loop = as_loops(node, syntax.Assignment(node.span, [element], [syntax.Name(node.span, (), _TOTAL)], symbol))
     assert isinstance(loop, syntax.Loop)
     reduce = FunctionValue(name, functools.partial(state.arithmetic.call, name))

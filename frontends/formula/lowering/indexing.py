@@ -26,7 +26,7 @@ _DEEPEST = 8
 
 
 def read(state: State, value: Any, items: Sequence[Any]) -> Any:
-    if isinstance(value, list | tuple) and len(items) == 1 and _stays_a_list(value):
+    if isinstance(value, list | tuple) and len(items) == 1 and (_stays_a_list(value) or _picks_one(value, items[0])):
         picked = value[_position(items[0], len(value))]
         return state.arithmetic.measured(type(value)(picked)) if isinstance(items[0], slice) else picked
     x = state.arithmetic.tensor(value)
@@ -59,6 +59,11 @@ def written(state: State, value: Any, items: Sequence[Any], part: Any, symbol: s
 
 def _stays_a_list(value: Sequence[Any]) -> bool:
     return isinstance(value, Sizes) or stacked_shape(value) is None
+
+
+def _picks_one(value: Sequence[Any], item: Any) -> bool:
+    """Whether to stack the list would change nothing about this item, and only tie it to the others."""
+    return type(item) is int and all(isinstance(x, Operand) and x._spec is value[0]._spec for x in value)
 
 
 def _position(item: Any, length: int) -> Any:

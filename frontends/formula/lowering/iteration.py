@@ -110,9 +110,11 @@ class Zipped(Items):
     parts: Sequence[Items]
 
     def at(self, turn: Any) -> Any:
+        self.state.step()
         return tuple(part.at(turn) for part in self.parts)
 
     def columns(self, start: int, stop: int) -> list[Any]:
+        self.state.step()
         return [column for part in self.parts for column in part.columns(start, stop)]
 
     def item(self, rows: Iterator[Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tapewire.executor.ops.notation import Operand
 from tapewire.wire.errors import shown
+from tapewire.wire.pauses import pause
 
 
 class Missing(enum.Enum):
@@ -66,6 +67,7 @@ def stacked_shape(value: Any) -> tuple[int, ...] | None:
         return value._spec.shape
     if not isinstance(value, list | tuple):
         return () if isinstance(value, int | float) else None
+    pause()
     rows = {()} if set(map(type, value)) <= {int, float} else set(map(stacked_shape, value))
     row = rows.pop() if len(rows) == 1 else None
     return None if row is None else (len(value), *row)

@@ -190,7 +190,7 @@ class ExpressionParser(Cursor):
         if self.next.text == "for" and items and not comma:
             clauses = self._clauses()
             self.close(token, closer)
-            return syntax.Comprehension(self.span(token), (), items[0], clauses)
+            return syntax.Comprehension(self.span(token), (), items[0], clauses, closer == ")")
         self.close(token, closer)
         if closer == ")" and len(items) == 1 and not comma:
             return items[0]
@@ -232,7 +232,7 @@ class ExpressionParser(Cursor):
         if self.next.text != "for":
             return value
         clauses = self._clauses()
-        return syntax.Comprehension(self.span(start), (), value, clauses)
+        return syntax.Comprehension(self.span(start), (), value, clauses, True)
 
     def _trailers(self, start: Token, node: SyntaxNode) -> SyntaxNode:
         while True:
