@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-FOLDERS := app client executor frontends gradients library wire
+FOLDERS := app client executor frontends gradients library solvers wire
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # pip compiles no editable package. Where Python may not either, every start of the service would.
 COMPILE := $(BIN)/python -m compileall -q $(FOLDERS)

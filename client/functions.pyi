@@ -5,7 +5,7 @@ from typing import Any as _Any
 
 from tapewire.client.tensor import Tensor
 
-__all__ = [
+__all__ = [  # noqa: RUF022
     "abs",
     "acos",
     "acosh",
@@ -102,10 +102,10 @@ __all__ = [
     "linspace",
     "ln",
     "log",
+    "log10",
     "log1mexp",
     "log1p",
     "log2",
-    "log10",
     "log_ndtr",
     "log_sigmoid",
     "log_softmax",

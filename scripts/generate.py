@@ -99,7 +99,7 @@ def ops_stub():
 def functions_stub():
     """It defines `float` and `int`, so it names Python's own through their module."""
     text = STUB_HEAD.replace("from collections", "import builtins\nfrom collections", 1)
-    text += f"\n__all__ = {tw.functions.__all__}\n"
+    text += f"\n__all__ = [  # noqa: RUF022\n{str(tw.functions.__all__)[1:]}\n"
     for name, function in sorted(FUNCTIONS.items()):
         signature = inspect.signature(function)
         params = [

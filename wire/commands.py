@@ -269,11 +269,59 @@ class FormulaCheck(Comparison):
     expr: str
 
 
-Command: TypeAlias = BodyCommand | Read | Sync | Cancel | Lane | Function | DropFunction | Grad | Check
+class Estimation(Point, kw_only=True):
+    """`wrt` names the unknowns, and their `inputs` are the start."""
+
+    lower: Annotated[dict[str, Operand], Meta(description="Bounds on unknowns, which broadcast.")] = field(
+        default_factory=dict
+    )
+    upper: dict[str, Operand] = field(default_factory=dict)
+    report: Annotated[list[str], Meta(description="Statements of the formula, answered as if they were unknowns.")] = (
+        field(default_factory=list)
+    )
 
 
-# What a context runs: a batch's commands, and those that only a route of their own can send.
-Runnable: TypeAlias = Command | FormulaGrad | FormulaCheck | Malformed
+class LeastSquares(Estimation, kw_only=True):
+    max_iterations: Annotated[int, Meta(ge=1, le=10**12)] = 1000
+
+
+class Fit(LeastSquares, tag_field="do", tag="fit"):
+    """Makes the sum of the squares of a function's residuals least, and gives the unknowns' errors."""
+
+    name: str
+
+
+class FormulaFit(LeastSquares):
+    """Makes the sum of the squares of a formula's residuals least, and gives the unknowns' errors."""
+
+    expr: str
+
+
+class Minimization(Estimation, kw_only=True):
+    max_iterations: Annotated[int, Meta(ge=1, le=10**12)] = 10_000
+    errors: Annotated[bool, Meta(description="Adds errors from the inverse Hessian, as for a likelihood.")] = False
+    random: Annotated[list[str], Meta(description="Inputs to integrate out, by Laplace's approximation.")] = field(
+        default_factory=list
+    )
+
+
+class Minimize(Minimization, tag_field="do", tag="minimize"):
+    """Finds where a function's scalar value is least."""
+
+    name: str
+
+
+class FormulaMinimize(Minimization):
+    """Finds where a formula's scalar value is least."""
+
+    expr: str
+
+
+Command: TypeAlias = BodyCommand | Read | Sync | Cancel | Lane | Function | DropFunction | Grad | Check | Fit | Minimize
+# These need no context, and only a route of their own can send them.
+FormulaCommand: TypeAlias = FormulaGrad | FormulaCheck | FormulaFit | FormulaMinimize
+# What a context runs.
+Runnable: TypeAlias = Command | FormulaCommand | Malformed
 
 
 class Batch(Body):

@@ -31,6 +31,7 @@ class FixedLimits:
     max_ode_steps: int = _limit(1_000_000, "steps of one ode, beyond one for each of its times")
     max_integral_panels: int = _limit(100_000, "panels that one integral tries")
     max_newton_steps: int = _limit(2000, "points that root or minimize tries")
+    max_solves: int = _limit(32, "fits and samplers that one process runs at once; they share its threads")
     max_list_entries: int = _limit(1_000_000, "entries of one list in a formula")
     max_formula_steps: int = _limit(100_000, "pieces that a formula's calls evaluate, beyond one for each character")
     max_block_depth: int = _limit(48, "loops, branches and transforms within each other in a formula")

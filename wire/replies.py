@@ -155,6 +155,31 @@ class Evaluated(Reply):
     warnings: list[str] | None = None
 
 
+class Estimated(Reply):
+    """`covariance[a][b]` has a's shape followed by b's. An error with no meaning is NaN, and a warning says why."""
+
+    solution: dict[str, Numbers]
+    value: Numbers
+    converged: bool
+    message: str
+    iterations: int
+    warnings: list[str]
+    std_errors: dict[str, Numbers] | None = None
+    covariance: dict[str, dict[str, Numbers]] | None = None
+    dof: (
+        Annotated[int, Meta(description="Only of a fit: the residuals, less the unknowns that they determine.")] | None
+    ) = None
+
+
+class Progress(Reply):
+    """How far a fit or a sampler has come. `total` is absent where it is not known."""
+
+    stage: str
+    done: int
+    total: int | None = None
+    value: float | None = None
+
+
 class WorstElement(Reply):
     """The derivative that is furthest from its central difference, relative to the tolerance."""
 

@@ -69,10 +69,24 @@ def start(context: ContextState, names: Names | None, command: Question) -> Invo
 
 def start_call(context: ContextState, names: Names, command: commands.Grad) -> Invocation:
     """All the outputs of a function that writes no variable."""
+    function, arguments = function_and_arguments(context, names, command)
+    return Invocation(context, Lane(context.engine), function, arguments, one_call(function, ModelOutputs))
+
+
+def function_and_arguments(
+    context: ContextState, names: Names | None, command: commands.Point
+) -> tuple[Definition, list[Handle]]:
     function = _function(context, command, list(command.inputs))
     reader = _InputReader(names, function, command)
-    arguments = [reader.read(name, command.inputs[name]) for name in function.param_names]
-    return Invocation(context, Lane(context.engine), function, arguments, one_call(function, ModelOutputs))
+    return function, [reader.read(name, command.inputs[name]) for name in function.param_names]
+
+
+def what_is_not_finite(function: Definition, wrt: Sequence[str], run: Invocation) -> Stages[str]:
+    """The sentence that `/grad` would warn with."""
+    floats = (name for name, x in zip(function.param_names, run.arguments, strict=True) if x.spec.is_float)
+    wanted = Wanted(tuple(name for name in floats if name in wrt))
+    reply = yield from _evaluated(function.widened(), wanted, False, run, by_name=True)
+    return "".join((reply.warnings or [])[:1])
 
 
 def _checked(
@@ -88,7 +102,9 @@ def _checked(
     return verdict(wrt, run.facts, arrays, command.rtol, command.atol)
 
 
-def _evaluated(function: Definition, wanted: Wanted, sparse: bool, run: Invocation) -> Stages[Evaluated]:
+def _evaluated(
+    function: Definition, wanted: Wanted, sparse: bool, run: Invocation, by_name: bool = False
+) -> Stages[Evaluated]:
     """Masks change nothing that is finite, so the plan without them is tried first."""
     point = [x.spec.row() if i in wanted.stacked else x.spec for i, x in enumerate(run.arguments)]
     arguments, layout = run.arguments, (yield from layout_for(run, function, wanted, point)) if sparse else None
@@ -106,7 +122,7 @@ def _evaluated(function: Definition, wanted: Wanted, sparse: bool, run: Invocati
         finite = function.needs_masks = _are_finite(arrays)
     reply = wanted.reply(layout.by_blocks(arrays) if layout else iter(arrays))
     habits = run.facts.warnings
-    faults = [] if finite else [(yield from _explained(run, function, wanted, reply))]
+    faults = [] if finite else [(yield from _explained(run, function, wanted, reply, by_name))]
     reply.warnings = faults + habits or None
     if layout is not None:
         layout.describe(reply)
@@ -121,8 +137,8 @@ def _is_finite(array: Array) -> bool:
     return bool(np.isfinite(array).all())
 
 
-def _explained(run: Invocation, function: Definition, wanted: Wanted, reply: Evaluated) -> Stages[str]:
-    """A sentence about the first part of the reply that is not finite."""
+def _explained(run: Invocation, function: Definition, wanted: Wanted, reply: Evaluated, by_name: bool) -> Stages[str]:
+    """A sentence about the first part of the reply that is not finite, and perhaps one that names its statement."""
     seconds = [block for row in (reply.hessian or {}).values() for block in row.values()]
     orders = [[reply.value], [*reply.gradients.values(), reply.jvp], [*seconds, *(reply.hvp or {}).values()]]
     order, array = next((n, x) for n, parts in enumerate(orders) for x in parts if x is not None and not _is_finite(x))
@@ -148,11 +164,11 @@ def _explained(run: Invocation, function: Definition, wanted: Wanted, reply: Eva
             return where + tripped.detail
         except TapewireError:
             pass
-    return where + diagnosis.sentence(node)
+    return where + diagnosis.sentence(node) + diagnosis.statement(node) * by_name
 
 
-def _function(context: ContextState, command: Question, given: list[str]) -> Definition:
-    if isinstance(command, commands.FormulaGrad | commands.FormulaCheck):
+def _function(context: ContextState, command: Any, given: list[str]) -> Definition:
+    if isinstance(command, commands.FormulaCommand):
         expr = command.expr
         if (formula := context.formulas.get((expr, *given))) is None:
             context.settings.require("max_formula_length", len(expr), "characters in a formula")
@@ -172,11 +188,11 @@ def _function(context: ContextState, command: Question, given: list[str]) -> Def
 class _InputReader:
     """Makes a tensor of each literal or id in a request, in the dtype that its parameter calls for."""
 
-    def __init__(self, names: Names | None, function: Definition, command: Question) -> None:
-        self._names = None if isinstance(command, commands.FormulaGrad | commands.FormulaCheck) else names
+    def __init__(self, names: Names | None, function: Definition, command: commands.Point) -> None:
+        self._names = None if isinstance(command, commands.FormulaCommand) else names
         self._common = command.dtype if isinstance(command, commands.FormulaGrad) else None
         declared = {param.name: dtype for param in function.params if (dtype := param.dtype or self._common)}
-        widens = isinstance(command, commands.Comparison)  # a check computes in float64
+        widens = isinstance(command, commands.Comparison | commands.Estimation)  # these compute in float64
         self._dtypes = {name: DTYPES[x] for name, x in declared.items() if not (widens and "float" in x)}
 
     def rows(self, name: str, points: Sequence[Mapping[str, Any]]) -> list[Handle]:

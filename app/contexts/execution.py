@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from tapewire.app.contexts import evaluations
+from tapewire.app.contexts import evaluations, solving
 from tapewire.app.contexts.invocation import Answer
 from tapewire.app.contexts.replay import replay
 from tapewire.app.contexts.segments import Segment
@@ -215,6 +215,9 @@ class Execution:
         match command:
             case commands.FormulaGrad() | commands.Grad() | commands.Check() | commands.FormulaCheck():
                 answer = Answer(evaluations.start(context, self.interpreter.names, command))
+                self.waits.append(Delivery(index, answer, lambda reply: self._replace_result(index, reply)))
+            case commands.Estimation():
+                answer = Answer(solving.start(context, self.interpreter.names, command, self.lane))
                 self.waits.append(Delivery(index, answer, lambda reply: self._replace_result(index, reply)))
             case commands.Lane():
                 self.use_lane(self.scope.lane_named(command.name))

@@ -1,7 +1,7 @@
 """Runs a function's graphs for one reply, with nothing stored or recorded. What one gives may call for another."""
 
 import asyncio
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from contextlib import AsyncExitStack, closing
 from typing import Any, TypeAlias, TypeVar
 
@@ -48,6 +48,10 @@ class Invocation:
             handle.hold()
         self.stages = stages(self)
 
+    @property
+    def inputs(self) -> list[Handle]:
+        return self.arguments + self._captured
+
     def keep(self, handle: Handle) -> Handle:
         """Holds a result until `close`. One that nothing holds would not outlast a pause."""
         handle.hold()
@@ -86,12 +90,16 @@ class Invocation:
 
     def inputs_at(self, positions: Sequence[int]) -> Stages[list[Array]]:
         """The values of some of the arguments and captures, which are counted in that order."""
-        inputs = self.arguments + self._captured
+        inputs = self.inputs
         return self._arrays([inputs[i] for i in positions])
 
     def on_thread(self, work: Callable[[], T]) -> Stages[T]:
         """For long work that calls `pause`, and touches no engine. It ends soon after `close`."""
-        self._awaited = outcome = submit(self._tasks, on_thread(work))
+        return self.task(on_thread(work))
+
+    def task(self, work: Awaitable[T]) -> Stages[T]:
+        """It is cancelled at `close`."""
+        self._awaited = outcome = submit(self._tasks, work)
         yield outcome
         return outcome.result()
 

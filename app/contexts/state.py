@@ -1,6 +1,7 @@
 """A context's state: its engine, names, scopes and functions. Only its actor changes any of it."""
 
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 
@@ -109,6 +110,9 @@ class ContextState:
         self.functions = FunctionTable(self.ledger, define)
         # By a formula's text and the names of its inputs.
         self.formulas: Cache[tuple[str, ...], Definition] = Cache(_REMEMBERED_FORMULAS)
+        self.drivers = runner.drivers
+        # What stops each fit or sampler that is running, and the lane that asked for it.
+        self.solves: dict[threading.Event, Lane | None] = {}
         self.repeated = RepeatedBatches()
         self.random = RandomStream()
         self.root = Scope(self, None)
@@ -134,6 +138,9 @@ class ContextState:
         self.engine.cancel(None if everything else lane)
         if lane is self.root.lane:
             self.engine.cancel_orphans()
+        for stop, owner in self.solves.items():
+            if everything or owner is lane:
+                stop.set()
 
     def drop_scope(self, name: str) -> None:
         if name in self.scopes:
@@ -197,6 +204,8 @@ class ContextState:
 
     def close(self) -> None:
         self.engine.cancel()
+        for stop in self.solves:
+            stop.set()
         for name in list(self.scopes):
             self.drop_scope(name)
         self.functions.clear()

@@ -57,11 +57,20 @@ class _Job:
         self.error: Exception | None = None
 
 
+class Drivers:
+    """The fits and samplers, which have threads of their own, but take turns on no more cores than the kernels have."""
+
+    def __init__(self, threads: int) -> None:
+        self.running = 0
+        self.cores = threading.Semaphore(threads)
+
+
 class Runner:
     """One queue, first in and first out. Each context keeps only a few jobs in it, so they take turns."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self.drivers = Drivers(threads)
         # For the work that is kept from them.
         self.loop_allowance = LoopAllowance()
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()

@@ -170,6 +170,12 @@ class Diagnosis(Traceable):
             return f"The input {program.quote(node)} holds {'NaN' if self._fault.is_nan else 'an infinity'}."
         return f"{program.quote(node)}, at {program.place(node)}, is {word}."
 
+    def statement(self, node: SyntaxNode | None) -> str:
+        """A sentence that names what the piece is assigned to, if anything."""
+        around = (x for x in self._program.nodes() if isinstance(x, syntax.Assignment))
+        found = [x for x in around if node and x.span.start <= node.span.start and node.span.end <= x.span.end]
+        return "".join(f" It is in the statement for {self._program.quote(x.targets[0])}." for x in found[-1:])
+
     def _last_faulty_slope(self, flags: Mapping[SyntaxNode, bool]) -> SyntaxNode:
         """Climbs from an input whose gradient is spoilt to the piece whose own gradient is not."""
         program = self._program

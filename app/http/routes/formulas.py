@@ -2,13 +2,14 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
 
 from tapewire.app.concurrency import within
-from tapewire.app.contexts import evaluations
-from tapewire.app.contexts.invocation import invoke
+from tapewire.app.contexts import evaluations, solving
+from tapewire.app.contexts.invocation import Invocation, invoke
 from tapewire.app.http.dependencies import DisconnectDep, QueryDep, json_body
 from tapewire.app.http.requests import read_json, wait_for_disconnect
 from tapewire.app.http.responses import json_response
@@ -30,12 +31,6 @@ _SHAPES = {"expr": _EXPR, "shapes": {"a": [], "x": [2], "y": [2]}}
 router = APIRouter(prefix="/v1", tags=["Formulas"], route_class=ApiRoute)
 
 
-@router.get("/library", openapi_extra=RouteSpec(replies.Library))
-async def library(request: Request) -> Response:
-    """Lists every function that a formula can call, with its signature and a sentence."""
-    return json_response(request, list_library())
-
-
 @router.post(
     "/grad",
     openapi_extra=RouteSpec(replies.Evaluated, commands.FormulaGrad, _POINT, pure=True),
@@ -54,14 +49,40 @@ async def check(request: Request) -> Response:
     return await _answer(request, commands.FormulaCheck)
 
 
-async def _answer(request: Request, kind: type[commands.FormulaGrad | commands.FormulaCheck]) -> Response:
+@router.post(
+    "/fit",
+    openapi_extra=RouteSpec(replies.Estimated, commands.FormulaFit, _POINT | {"expr": "a*x - y"}, pure=True),
+    description=commands.FormulaFit.__doc__,
+)
+async def fit(request: Request) -> Response:
+    return await _answer(request, commands.FormulaFit, solving.start)
+
+
+@router.post(
+    "/minimize",
+    openapi_extra=RouteSpec(replies.Estimated, commands.FormulaMinimize, _POINT, pure=True),
+    description=commands.FormulaMinimize.__doc__,
+)
+async def minimize(request: Request) -> Response:
+    return await _answer(request, commands.FormulaMinimize, solving.start)
+
+
+@router.get("/library", openapi_extra=RouteSpec(replies.Library))
+async def library(request: Request) -> Response:
+    """Lists every function that a formula can call, with its signature and a sentence."""
+    return json_response(request, list_library())
+
+
+async def _answer(
+    request: Request, kind: type[commands.FormulaCommand], starter: Callable[..., Invocation] = evaluations.start
+) -> Response:
     """It changes no context, so it needs an actor only to wait for room in a full queue."""
     scope = request.scope
     command, _ = await read_json(request, kind)
     context = scope["app"].service.tenant(scope["tenant"]).formulas.context
     if len(context.engine.scheduler.pending) >= context.settings.max_queued_ops:
         return json_response(request, (await execute(request, [command])).results[0])
-    start = functools.partial(evaluations.start, context, None, command)
+    start = functools.partial(starter, context, None, command)
     disconnect = functools.partial(wait_for_disconnect, request)
     return json_response(request, await invoke(context, start, scope["cleanup"], scope["query"].timeout_s, disconnect))
 

@@ -15,13 +15,15 @@ from tapewire.wire import commands, replies
 
 _DOT = "text/vnd.graphviz"
 _FORMAT = {"format": ("`dot` draws the graph, as `Accept` can ask too.", {"enum": ["json", "dot"]})}
-_DEFINITION = {"params": [{"name": "x", "shape": [2]}], "expr": "sum(x*x)"}
-_POINT = {"inputs": {"x": [1, 2]}, "wrt": ["x"]}
+_DEFINITION = {"params": [{"name": "x", "shape": [1]}], "expr": "sum(x*x)"}
+_POINT = {"inputs": {"x": [3]}, "wrt": ["x"]}
 
 router = APIRouter(prefix=f"{CONTEXT}/functions", tags=["Functions"], route_class=ApiRoute)
 add_command(router, "PUT", "/{name}", "define_function", commands.Function, replies.FunctionInfo, _DEFINITION)
 add_command(router, "POST", "/{name}/grad", "function_grad", commands.Grad, replies.Evaluated, _POINT)
 add_command(router, "POST", "/{name}/check", "function_check", commands.Check, replies.Checked, _POINT)
+add_command(router, "POST", "/{name}/fit", "function_fit", commands.Fit, replies.Estimated, _POINT)
+add_command(router, "POST", "/{name}/minimize", "function_minimize", commands.Minimize, replies.Estimated, _POINT)
 add_command(router, "DELETE", "/{name}", "drop_function", commands.DropFunction, replies.Done)
 
 

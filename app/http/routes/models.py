@@ -22,7 +22,7 @@ from tapewire.wire import replies
 from tapewire.wire.commands import Grad, ModelInputs, Publish
 from tapewire.wire.json.encoding import byte_chunks
 
-_POINT = {"inputs": {"x": [1, 2]}}
+_POINT = {"inputs": {"x": [3]}}
 
 router = APIRouter(prefix="/v1/models", tags=["Models"], route_class=ApiRoute)
 

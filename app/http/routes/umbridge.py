@@ -177,13 +177,13 @@ async def umbridge_output_sizes(question: _Question) -> Response:
     return question.reply(um.UmOutputSizes([x.size for x in question.model.outputs]))
 
 
-@_endpoint("/Evaluate", um.UmEvaluate, um.UmOutputs, input=[[1, 2]])
+@_endpoint("/Evaluate", um.UmEvaluate, um.UmOutputs, input=[[3]])
 async def umbridge_evaluate(question: _Question) -> Response:
     """A model's outputs, each flattened by rows."""
     return await question.answer(functools.partial(products.outputs, question.model, question.inputs()), nested=True)
 
 
-@_endpoint("/Gradient", um.UmGradient, um.UmProduct, input=[[1, 2]], outWrt=0, inWrt=0, sens=[1])
+@_endpoint("/Gradient", um.UmGradient, um.UmProduct, input=[[3]], outWrt=0, inWrt=0, sens=[1])
 async def umbridge_gradient(question: _Question) -> Response:
     """The gradient of `sens` · output `outWrt`, for input `inWrt`."""
     (output, target), (name, _) = question.output(), question.source("inWrt")
@@ -191,7 +191,7 @@ async def umbridge_gradient(question: _Question) -> Response:
     return await _product(question, Wanted((name,), weighted=True, output=output), arguments)
 
 
-@_endpoint("/ApplyJacobian", um.UmJacobian, um.UmProduct, input=[[1, 2]], outWrt=0, inWrt=0, vec=[1, 0])
+@_endpoint("/ApplyJacobian", um.UmJacobian, um.UmProduct, input=[[3]], outWrt=0, inWrt=0, vec=[1])
 async def umbridge_apply_jacobian(question: _Question) -> Response:
     """How output `outWrt` moves as input `inWrt` moves along `vec`."""
     (output, _), (name, source) = question.output(), question.source("inWrt")
@@ -199,9 +199,7 @@ async def umbridge_apply_jacobian(question: _Question) -> Response:
     return await _product(question, Wanted((), along=(name,), output=output), arguments)
 
 
-@_endpoint(
-    "/ApplyHessian", um.UmHessian, um.UmProduct, input=[[1, 2]], outWrt=0, inWrt1=0, inWrt2=0, sens=[1], vec=[1, 0]
-)
+@_endpoint("/ApplyHessian", um.UmHessian, um.UmProduct, input=[[3]], outWrt=0, inWrt1=0, inWrt2=0, sens=[1], vec=[1])
 async def umbridge_apply_hessian(question: _Question) -> Response:
     """How the gradient of `sens` · output `outWrt`, for input `inWrt1`, moves as input `inWrt2` moves along `vec`."""
     (output, target), (first, _), (second, moved) = question.output(), *map(question.source, ("inWrt1", "inWrt2"))

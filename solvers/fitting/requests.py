@@ -1,0 +1,142 @@
+"""From a `fit` or a `minimize` request to its answer."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tapewire.solvers.fitting.descent import Descent, Point
+from tapewire.solvers.fitting.estimates import Outcome, covariance_of
+from tapewire.solvers.fitting.laplace import Laplace
+from tapewire.solvers.fitting.least_squares import LeastSquares
+from tapewire.solvers.host import Host
+from tapewire.solvers.objective import Asked, Objective, with_gradient, with_hessian, with_jacobian, with_value
+from tapewire.solvers.unknowns import Layout, Unknowns, unknowns_of
+from tapewire.wire import commands
+from tapewire.wire.dtypes import Array
+from tapewire.wire.errors import InvalidArgumentError, shown
+from tapewire.wire.replies import Estimated, Progress
+
+# Of a vector of unknowns: what L-BFGS-B remembers, and the search's own points.
+_VECTORS_OF_A_SEARCH = 50
+
+
+class _Exact:
+    """The function as it is. Its Hessian is traced when it is first needed."""
+
+    precision = 1e-11
+
+    def __init__(self, host: Host, unknowns: Unknowns) -> None:
+        self._host, self._groups = host, (unknowns.names,)
+        self._first = Objective(host, Asked(with_gradient, self._groups), unknowns.start)
+        self._second: Objective | None = None
+        self.facts = self._first.facts
+
+    def start(self, x: Array) -> Point:
+        value, gradient = self._first.at_start(x)
+        return Point(x, float(value), gradient)
+
+    def at(self, x: Array) -> Point | None:
+        return None if (found := self._first(x)) is None else Point(x, float(found[0]), found[1])
+
+    def hessian(self, point: Point) -> Array | None:
+        self._second = self._second or Objective(self._host, Asked(with_hessian, self._groups), point.x)
+        return None if (found := self._second(point.x)) is None else found[1]
+
+
+class _Reported:
+    """The statements that a request reports. They are traced at once, so that a mistake is not found last."""
+
+    def __init__(self, host: Host, names: Sequence[str], groups: Sequence[Unknowns], with_errors: bool) -> None:
+        names = tuple(dict.fromkeys(names))
+        if taken := [name for name in names if any(name in group.names for group in groups)]:
+            raise InvalidArgumentError(f"'report' names {shown(taken[0])}, which is an unknown, and answered anyway.")
+        asked = Asked(with_jacobian if with_errors else with_value, tuple(x.names for x in groups), names)
+        self._objective = Objective(host, asked, *(x.start for x in groups)) if names else None
+        self.layout = self._objective.facts.layout if self._objective else Layout({})
+        size = groups[0].layout.size + self.layout.size
+        host.reserve(f"the covariance of {size} estimates", 32 * size * size * with_errors)
+
+    def at(self, *vectors: Array) -> list[Array]:
+        """Their values, end to end; and with errors, their Jacobian for each vector."""
+        if self._objective is None:
+            return [np.zeros(0), *(np.zeros((0, len(x))) for x in vectors)]
+        return self._objective.strictly(*vectors)
+
+
+def fit(host: Host, request: commands.LeastSquares) -> Estimated:
+    unknowns = _unknowns(host, request)
+    objective = Objective(host, Asked(with_jacobian, (unknowns.names,)), unknowns.start)
+    if (count := objective.results[0].size) < min(2, unknowns.layout.size):
+        raise InvalidArgumentError(
+            f"fit needs the residuals, but the value has {count} element(s); leave out the sum and the square, or "
+            "use minimize."
+        )
+    reported = _Reported(host, request.report, [unknowns], with_errors=True)
+    outcome = LeastSquares(objective, unknowns, request.max_iterations, _progress(host)).run()
+    assert outcome.curvature is not None
+    values, gradients = reported.at(outcome.x)
+    dof = count - int(np.count_nonzero(~outcome.curvature.flat))
+    covariance = covariance_of(outcome.curvature, gradients, outcome.value / dof if dof else math.nan)
+    answer = _answer(outcome, unknowns, reported.layout, values, covariance, objective.facts.warnings)
+    answer.dof = dof
+    if not dof:
+        answer.warnings.append("There are no more residuals than unknowns, so nothing is left to estimate errors from.")
+    return answer
+
+
+def minimize(host: Host, request: commands.Minimization) -> Estimated:
+    unknowns = _unknowns(host, request, request.random)
+    inputs = dict(zip(host.function.param_names, host.arguments, strict=True))
+    random = [unknowns_of("random", list(dict.fromkeys(request.random)), inputs, {}, {})] if request.random else []
+    host.reserve("the search", _VECTORS_OF_A_SEARCH * sum(x.start.nbytes for x in (unknowns, *random)))
+    function = Laplace(host, unknowns, *random) if random else _Exact(host, unknowns)
+    reported = _Reported(host, request.report, [unknowns, *random], request.errors)
+    outcome = Descent(function, unknowns, request.max_iterations, _progress(host)).run(request.errors)
+    mode = function.mode(outcome.x) if isinstance(function, Laplace) else None
+    values, *gradients = reported.at(outcome.x, *([mode.u] if mode else []))
+    covariance = None
+    if request.errors and outcome.curvature is None:
+        covariance = np.full((unknowns.layout.size + len(values),) * 2, math.nan)
+    elif request.errors and outcome.curvature is not None:
+        by_random = gradients[1] if mode and gradients[1].any() else None
+        if by_random is not None and isinstance(function, Laplace):
+            gradients[0] = gradients[0] + by_random @ function.slopes_of_mode(function.start(outcome.x))
+        covariance = covariance_of(outcome.curvature, gradients[0])
+        if by_random is not None and mode:  # the effects' own spread around their modes
+            covariance[-len(values) :, -len(values) :] += by_random @ np.transpose(
+                list(map(mode.factor.solve, by_random))
+            )
+    answer = _answer(outcome, unknowns, reported.layout, values, covariance, function.facts.warnings)
+    if request.errors and outcome.curvature is None:
+        answer.warnings.append("The Hessian is not finite at this point, so there are no errors.")
+    if mode:
+        answer.solution |= random[0].layout.split(mode.u)
+    return answer
+
+
+def _unknowns(host: Host, request: commands.Estimation, random: Sequence[str] = ()) -> Unknowns:
+    """A name that is `random` too is integrated out, and not searched."""
+    if bounded := [name for name in random if name in request.lower or name in request.upper]:
+        raise InvalidArgumentError(f"{shown(bounded[0])} is random, so it can have no bounds; transform it instead.")
+    names = [name for name in dict.fromkeys(request.wrt) if name not in random]
+    inputs = dict(zip(host.function.param_names, host.arguments, strict=True))
+    return unknowns_of("wrt", names, inputs, request.lower, request.upper)
+
+
+def _progress(host: Host) -> Callable[[int, float], None]:
+    return lambda iterations, value: host.report(Progress("searching", iterations, value=value))
+
+
+def _answer(
+    outcome: Outcome, unknowns: Unknowns, reported: Layout, values: Array, covariance: Array | None, habits: list[str]
+) -> Estimated:
+    layout = unknowns.layout + reported
+    solution = layout.split(np.concatenate([outcome.x, values]))
+    warnings = outcome.warnings(unknowns.layout) + habits
+    answer = Estimated(
+        solution, np.float64(outcome.value), outcome.converged, outcome.message, outcome.iterations, warnings
+    )
+    if covariance is not None:
+        answer.std_errors, answer.covariance = layout.split(np.sqrt(np.diagonal(covariance))), layout.blocks(covariance)
+    return answer
