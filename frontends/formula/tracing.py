@@ -117,7 +117,10 @@ class TraceHost(Host):
         function = self.trace.function(name)
         handles = arguments_for(function, [x.handle if isinstance(x, Term) else x for x in arguments])
         ask = self.trace.asking(function, handles, tracer=self.dispatcher.scope.tracer)
-        call = function.specialised(tuple(x.spec for x in handles), ask)
+        try:
+            call = function.specialised(tuple(x.spec for x in handles), ask)
+        except TapewireError as error:  # its line and column are those of another text
+            raise type(error)(error.detail, status=error.status) from None
         if call.written and self.in_body:
             raise InvalidArgumentError(
                 f"{name} writes a variable or draws random numbers, so a formula can call it only outside its loops, "

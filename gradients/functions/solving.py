@@ -37,7 +37,8 @@ class SolverFunction(Traceable):
             raise InvalidArgumentError(f"{self.name}: takes {' and '.join(names)} first, but {len(own)} input(s) came.")
 
         def tracing(specs: Sequence[Spec]) -> Closure:
-            call = self._function.specialised((*specs, *(x.spec for x in further)))
+            ask = trace.asking(self, [*[None] * len(specs), *further])
+            call = self._function.specialised((*specs, *(x.spec for x in further)), ask)
             if call.written_variables() or STREAM in self.captures:
                 raise InvalidArgumentError(
                     f"{self.name}: {self._function.name!r} writes a variable or draws without a seed, but a solver "

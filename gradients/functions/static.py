@@ -66,6 +66,25 @@ def read(ask: Ask | None, question: Question) -> Reading:
     return Reading(question, value, Footprint(0 if value is None else value.nbytes))
 
 
+class Interview:
+    """Puts a trace's questions to its caller, and keeps the answers. It begins with those that were had `ahead`."""
+
+    def __init__(self, ask: Ask | None, ahead: Sequence[Reading]) -> None:
+        self.readings: list[Reading] = []
+        # Of the trace's inputs. The random stream has none, as its draws never decide a shape.
+        self.positions: dict[Handle, int] = {}
+        self._ask, self._ahead = ask, ahead
+
+    def __call__(self, graph: Graph, inputs: Sequence[Handle]) -> Array | None:
+        if not all(x in self.positions for x in inputs):
+            return None
+        count, question = len(self.readings), Question(graph, [self.positions[x] for x in inputs])
+        self.readings.append(self._ahead[count] if count < len(self._ahead) else read(self._ask, question))
+        if isinstance(answer := self.readings[-1].answer, TapewireError):
+            raise answer.with_fields()
+        return answer
+
+
 def from_tensors(inputs: Sequence[Handle | None]) -> Ask:
     """For a call on real tensors: its arguments, then its captures. None stands for one that is not known."""
 

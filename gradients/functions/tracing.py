@@ -19,11 +19,11 @@ from tapewire.executor.overhead import Cache
 from tapewire.executor.runtime.dispatcher import Dispatcher
 from tapewire.executor.runtime.handles import Handle, ResourceVariable, new_key
 from tapewire.executor.runtime.runs import Updates
-from tapewire.gradients.functions.static import Ask, AskingTracer, Question, Reading, read
+from tapewire.gradients.functions.static import Ask, AskingTracer, Interview, Question, Reading, read
 from tapewire.gradients.transforms.batching.chunks import MOST_CHUNK_BYTES
 from tapewire.gradients.transforms.custom import CustomRules
 from tapewire.wire.dtypes import Array
-from tapewire.wire.errors import FailedPreconditionError, NotFoundError, TapewireError, shown
+from tapewire.wire.errors import FailedPreconditionError, NotFoundError, shown
 
 Capture: TypeAlias = Handle | ResourceVariable
 Signature: TypeAlias = tuple[Spec, ...]
@@ -64,25 +64,6 @@ class Environment(Protocol):
     def require(self, what: str, nbytes: int, leaving: Sequence[Handle]) -> None: ...
 
 
-class _Interview:
-    """Puts a trace's questions to its caller, and keeps the answers. It begins with those that were had `ahead`."""
-
-    def __init__(self, ask: Ask | None, ahead: Sequence[Reading]) -> None:
-        self.readings: list[Reading] = []
-        # Of the trace's inputs. The random stream has none, as its draws never decide a shape.
-        self.positions: dict[Handle, int] = {}
-        self._ask, self._ahead = ask, ahead
-
-    def __call__(self, graph: Graph, inputs: Sequence[Handle]) -> Array | None:
-        if not all(x in self.positions for x in inputs):
-            return None
-        count, question = len(self.readings), Question(graph, [self.positions[x] for x in inputs])
-        self.readings.append(self._ahead[count] if count < len(self._ahead) else read(self._ask, question))
-        if isinstance(answer := self.readings[-1].answer, TapewireError):
-            raise answer.with_fields()
-        return answer
-
-
 class Trace:
     """A graph under construction, with a stand-in for each capture. `ask` gives the values that decide shapes."""
 
@@ -96,7 +77,7 @@ class Trace:
         ahead: Sequence[Reading] = (),
     ) -> None:
         self.chunk_bytes = chunk_bytes
-        self._interview = _Interview(ask, ahead)
+        self._interview = Interview(ask, ahead)
         self.tracer = AskingTracer(self._interview)
         self.dispatcher = Dispatcher(self.tracer)
         # For a function's own ops, as its caller wrote them.

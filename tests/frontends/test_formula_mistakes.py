@@ -98,6 +98,14 @@ def test_a_warning_quotes_the_piece(http, expr, sentence):
     assert answer(grad(http, expr))["warnings"][0].startswith(sentence)
 
 
+def test_a_fault_in_a_context_s_function_is_placed_at_its_call(caller):
+    for name, expr in [("inner", "v[5]"), ("outer", "w = 2 * v\n1 + inner(w)")]:
+        answer(caller.http.put(f"{caller.path}/functions/{name}", json={"params": ["v"], "expr": expr}))
+    found = caller.post("/functions/outer/grad", inputs={"v": [1]}).json()
+    assert (found["line"], found["column"]) == (2, 5)
+    assert "function 'inner': the formula, at column 2" in found["detail"]
+
+
 ATOMS = ["x", "m", "g", "s", "n", "t", "u", "i", "f", "0", "1", "2", "-1", "0.5", "None", "True", "'a'", "[]", "sin"]
 EXPRESSIONS = [
     *(f"({{}} {symbol} {{}})" for symbol in ("+", "*", "-", "/", ">", "==", "and", "or", "is", "@")),

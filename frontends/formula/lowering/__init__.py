@@ -2,7 +2,7 @@
 
     host.py          where the ops go: a trace on the service, or the client
     values.py        what a name can hold beside a tensor; state.py has the names, and what the other files share
-    evaluation.py    expressions, simple statements and calls
+    evaluation.py    expressions, simple statements and calls; signatures.py matches their arguments
     arithmetic.py    operators and the library's functions; indexing.py reads and writes parts of tensors
     builtins.py      len, range and their kin, the transforms and the solvers
     forms.py         how values cross the edge of a branch or a loop, as flat lists of tensors

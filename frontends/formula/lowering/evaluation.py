@@ -14,7 +14,7 @@ from tapewire.frontends.formula.lowering.comprehensions import REDUCTIONS, compr
 from tapewire.frontends.formula.lowering.host import Host
 from tapewire.frontends.formula.lowering.iteration import items_of
 from tapewire.frontends.formula.lowering.loops import run_loop
-from tapewire.frontends.formula.lowering.signatures import bind_arguments, split
+from tapewire.frontends.formula.lowering.signatures import bind_arguments, bind_parameters, split
 from tapewire.frontends.formula.lowering.state import LEAVING, RESULT, SKIPPING, Frame, State
 from tapewire.frontends.formula.lowering.values import ABSENT, FunctionValue, Partial, Sizes, describe, stacked_shape
 from tapewire.frontends.formula.syntax import Block, Program, SyntaxNode, normal, with_remedy
@@ -25,7 +25,6 @@ from tapewire.wire.errors import (
     ResourceExhaustedError,
     TapewireError,
     shown,
-    suggestion,
 )
 from tapewire.wire.limits import FIXED
 from tapewire.wire.pauses import pause
@@ -184,7 +183,7 @@ class Evaluation(State):
         arguments: Sequence[Any],
         keywords: Mapping[str, Any],
     ) -> Any:
-        names = _parameters(function, defaults, arguments, keywords)
+        names = bind_parameters(function, defaults, arguments, keywords)
         # `twice(lambda u: twice(f, u), x)` is no recursion, as it ends.
         call = (function, outer, *(x for x in names.values() if isinstance(x, FunctionValue)))
         if call in self._calls:
@@ -300,23 +299,3 @@ class Evaluation(State):
 def _items(node: syntax.Index, values: Sequence[Any]) -> Sequence[Any]:
     is_whole = isinstance(values[0], tuple) and not node.has_comma
     return values[0] if is_whole else values
-
-
-def _parameters(
-    function: syntax.Function, defaults: Sequence[Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
-) -> dict[str, Any]:
-    names = function.parameters
-    title = f"{function.name}({', '.join(names)[:200]})"
-    if len(arguments) > len(names):
-        raise InvalidArgumentError(f"{title} takes {len(names)} argument(s), but {len(arguments)} came.")
-    given, spelled = dict(zip(names, arguments, strict=False)), {normal(name): name for name in names}
-    for word, value in keywords.items():
-        if (name := spelled.get(normal(word))) is None:
-            raise InvalidArgumentError(f"{title} has no argument {shown(word)}{suggestion(word, names)}")
-        if name in given:
-            raise InvalidArgumentError(f"{title} is given {shown(word)} twice.")
-        given[name] = value
-    given = dict(zip(names[len(names) - len(defaults) :], defaults, strict=True)) | given
-    if missing := [name for name in names if name not in given]:
-        raise InvalidArgumentError(f"{title} lacks its argument {shown(missing[0])}.")
-    return {name: given[name] for name in names}

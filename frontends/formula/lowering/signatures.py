@@ -1,4 +1,4 @@
-"""Matches a call's arguments to a built-in's parameters, and says what each parameter takes."""
+"""Matches a call's arguments to a function's parameters, and says what each of a built-in's takes."""
 
 import enum
 import functools
@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tapewire.frontends.formula.syntax import Function, normal
 from tapewire.wire.errors import InvalidArgumentError, shown, suggestion
 
 _SYNONYMS = {"keep_dims": "keepdims", "a_min": "min", "a_max": "max"}
@@ -49,6 +50,27 @@ def bind_arguments(
         return signature.bind(*arguments, **named)
     except TypeError as error:
         raise InvalidArgumentError(f"{name}({', '.join(signature.parameters)}): {error}.") from None
+
+
+def bind_parameters(
+    function: Function, defaults: Sequence[Any], arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> dict[str, Any]:
+    """For a function of the formula's own."""
+    names = function.parameters
+    title = f"{function.name}({', '.join(names)[:200]})"
+    if len(arguments) > len(names):
+        raise InvalidArgumentError(f"{title} takes {len(names)} argument(s), but {len(arguments)} came.")
+    given, spelled = dict(zip(names, arguments, strict=False)), {normal(name): name for name in names}
+    for word, value in keywords.items():
+        if (name := spelled.get(normal(word))) is None:
+            raise InvalidArgumentError(f"{title} has no argument {shown(word)}{suggestion(word, names)}")
+        if name in given:
+            raise InvalidArgumentError(f"{title} is given {shown(word)} twice.")
+        given[name] = value
+    given = dict(zip(names[len(names) - len(defaults) :], defaults, strict=True)) | given
+    if missing := [name for name in names if name not in given]:
+        raise InvalidArgumentError(f"{title} lacks its argument {shown(missing[0])}.")
+    return {name: given[name] for name in names}
 
 
 def split(operands: Sequence[Any], keywords: Sequence[str]) -> tuple[Sequence[Any], dict[str, Any]]:
