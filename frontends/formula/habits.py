@@ -100,6 +100,9 @@ def for_failure(node: SyntaxNode) -> str | None:
         return f"write {_ELEMENTWISE[node.name]}(a, b) to compare two values"
     if isinstance(node, syntax.Call) and node.name == "log" and len(node.operands) == 2:
         return "write log(x) / log(base)"
+    if isinstance(node, syntax.Call) and node.name.endswith(("_lpdf", "_lpmf", "cdf")):
+        has_bar = any(isinstance(x, syntax.Operation) and x.symbol == "|" for x in node.operands[:1])
+        return "write a comma in the place of Stan's |" if has_bar else None
     if isinstance(node, syntax.Operation) and node.symbol in ("&", "|"):
         return "put each comparison in brackets, as in (x > 0) & (y > 0)"
     return None

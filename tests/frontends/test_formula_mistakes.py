@@ -30,6 +30,7 @@ def grad(http, expr):
         ("for i in 1:n\n  t = i\nt", (1, 12), "for i in range(n)"),
         ("if s > 0:\n  t = 1\nelse if s < 0:\n  t = 2\nt", (3, 6), "elif"),
         ("x ~ normal(0, 1)", (1, 3), "normal_lpdf"),
+        ("normal_lpdf(x | 0, 1)", (1, 1), "a comma"),
         ("target += s; target", (1, 1), "starts at 0"),
         ("np.exp(x)", (1, 4), "name alone"),
         ("chol(m %*% m)", (1, 9), "@"),
