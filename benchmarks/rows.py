@@ -103,10 +103,10 @@ PROBLEMS = [
     _problem("garch", "GARCH(1, 1), {size:,} steps", 2000, 1.8),
     _problem("gmm", "{size:,} points, 25 components, 20 dimensions", 1000, 0.9),
     _problem("det", "by minors, {size} by {size}", 8, 0.9),
-    _problem("kmeans", "{size:,} points, 50 clusters, 16 dimensions", 10_000, 0.73),
+    _problem("kmeans", "{size:,} points, 50 clusters, 16 dimensions", 10_000, 1.1),
     _problem("kalman", "filter of 4 states, {size:,} steps", 1000, 0.35),
-    _problem("ba", "bundle adjustment, {size:,} sightings", 30_000, 0.19),
-    _problem("lstm", "2 layers of 14, {size:,} characters", 1024, 0.16),
+    _problem("ba", "bundle adjustment, {size:,} sightings", 30_000, 1.1),
+    _problem("lstm", "2 layers of 14, {size:,} characters", 1024, 0.21),
 ]
 
 MODELS = [

@@ -92,10 +92,12 @@ class Application(FastAPI):
         self.exception_handler(TapewireError)(_handle_error)
         self.exception_handler(MemoryError)(_handle_no_memory)
         self.exception_handler(HTTPException)(_handle_no_route)
-        # An included router is matched twice, which the busiest route cannot afford, so it has a twin in front.
-        (grad,) = (route for route in ROUTES if route.path == "/v1/grad")
-        twin = ApiRoute(grad.path, grad.endpoint, methods=["POST"], openapi_extra=grad.spec, include_in_schema=False)
-        self.router.routes.insert(0, twin)
+        # An included router is matched twice, which the busiest routes cannot afford, so they have twins in front.
+        self.router.routes[:0] = [
+            ApiRoute(route.path, route.endpoint, methods=["POST"], openapi_extra=route.spec, include_in_schema=False)
+            for route in ROUTES
+            if route.name in ("grad", "function_grad")
+        ]
         for router in (*(module.router for module in _MODULES), _fallbacks):
             self.include_router(router)
 
