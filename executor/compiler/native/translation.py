@@ -33,6 +33,7 @@ from tapewire.executor.compiler.native.nests.placement import place
 from tapewire.executor.compiler.native.pacing import NotCompiledError, yield_gil
 from tapewire.executor.compiler.native.procedures.procedure import Procedure
 from tapewire.executor.compiler.passes.loops.in_place import PartialWrites, is_big
+from tapewire.executor.compiler.passes.loops.products import products_after_loops
 from tapewire.executor.compiler.passes.optimistic import optimistic
 from tapewire.executor.compiler.passes.simplify import runnable
 from tapewire.executor.compiler.plans.layout import aligned
@@ -69,6 +70,8 @@ class Translator:
 
     def translate(self, graph: Graph, is_body: bool = False) -> NativeProgram:
         graph = optimistic(graph) if self._hopeful else graph
+        if self._fusion_limit is None:  # it takes memory, so later tries do without
+            graph = products_after_loops(graph)
         large = any(spec.large for step in graph.steps for spec in step.bound.outputs)
         fusion_limit = self._fusion_limit or (_FUSION_LIMIT_LARGE if large else _FUSION_LIMIT_SMALL)
         b = Builder(self._host, fusion_limit)

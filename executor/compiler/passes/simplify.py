@@ -33,7 +33,7 @@ _MERGE_TRIES = 4
 # A lookup of at most one part in this many of a mask computes only that part, through at most this many steps.
 _FEW, _DEEPEST_MASK = 16, 12
 _ALIASES = frozenset(["Identity", "IdentityN", "StopGradient"])
-_NO_OPS_WHEN_SPEC_IS_KEPT = frozenset(["Reshape", "BroadcastTo", "Cast", "Squeeze"])
+_NO_OPS_WHEN_SPEC_IS_KEPT = frozenset(["Reshape", "BroadcastTo", "Cast"])
 # The positions at which a constant 1 leaves the other operand as it is.
 _NEUTRAL_ONE = {"Mul": (0, 1), "LogicalAnd": (0, 1), "RealDiv": (1,), "Pow": (1,), "_Masked": (1,), "_Weighted": (1,)}
 
@@ -126,7 +126,7 @@ class _Simplifier:
             return self.inline(bound.attrs["graph"], reads)
         if bound.op in _CONTROL_FLOW:
             return self._branch_or_loop(bound, reads)
-        if name == "Transpose" and _keeps_order(bound):
+        if name in ("Squeeze", "ExpandDims") or (name == "Transpose" and _keeps_order(bound)):
             return [self._op("Reshape", reads, shape=bound.outputs[0].shape)]
         if name == "Reshape" and reads[0] in self._unshaped:
             return [self._op("Reshape", [self._unshaped[reads[0]]], shape=bound.outputs[0].shape)]
