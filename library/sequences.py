@@ -33,6 +33,7 @@ arrays = subject("Arrays")
 
 # Up to this length, comparing with every element is quicker than halving; and adding shifted copies than Conv2D.
 _SHORT = 16
+_LONG_POLYNOMIAL = 256
 
 
 @arrays
@@ -44,7 +45,9 @@ def diff(x: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
         parts = tensors(*(part for part in (prepend, x, append) if part is not None))
         edge = replaced(x.shape, axis, 1)
         x = op("ConcatV2", *(part if part.ndim else op("BroadcastTo", part, shape=edge) for part in parts), axis=axis)
-    for _ in paced(range(min(times, x.shape[axis]))):
+    if times >= x.shape[axis]:
+        return along(x, axis, slice(0))
+    for _ in paced(range(times)):
         x = op("NotEqual" if x.dtype.kind == "b" else "Sub", along(x, axis, slice(1, None)), along(x, axis, slice(-1)))
     return +x
 
@@ -140,10 +143,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     if weights is None:
         x = tensor(x)
         weights = op("OnesLike", x).astype(INT64)
-    elif isinstance(x, list | tuple):
-        x, weights = tensors(x, weights)
-    else:
-        x, weights = tensor(x), tensors(weights, x)[0]
+    x, weights = tensors(x, weights)
     x = widened(x)
     if x.ndim != 1 or x.shape != weights.shape:
         raise InvalidArgumentError(
@@ -170,6 +170,9 @@ def polyval(p: Any, x: Any) -> Any:
     """The polynomial with the coefficients p, highest power first, at x."""
     p, x = map(widened, tensors(p, x))
     require_rank(p, "the coefficients", 1)
+    if len(p) > _LONG_POLYNOMIAL:  # Horner's rule would take an op for each coefficient
+        p = p.reshape(len(p), *[1] * (x.ndim - p.ndim + 1), *p.shape[1:])
+        return op("Sum", p * x ** positions(p, len(p), x.dtype)[::-1].reshape(-1, *[1] * (p.ndim - 1)), axis=0)
     total = op("ZerosLike", x)
     for power in paced(range(len(p))):
         total = (total * x if power else total) + p[power]

@@ -250,6 +250,7 @@ class FormulaGraph(Body):
 
     expr: str
     shapes: dict[str, list[Annotated[int, Meta(ge=0)]]] | None = None
+    values: Annotated[dict[str, Operand], Meta(description="Of the names that decide sizes or masks.")] | None = None
 
 
 class Comparison(Point, kw_only=True):

@@ -3,12 +3,12 @@
 import functools
 import hashlib
 import importlib.util
-import inspect
-import json
 from pathlib import Path
 from typing import NamedTuple
 
-from tapewire.library.functions import FUNCTIONS
+import msgspec
+
+from tapewire.frontends.formula.listing import list_library
 
 _OWN = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -39,13 +39,7 @@ def read_file(name: str) -> File:
 
 
 def _function_list() -> bytes:
-    """A module with each formula function's parameters, written from the table so that it cannot go stale."""
-
-    def parameters(name: str) -> str:
-        declared = inspect.signature(FUNCTIONS[name]).parameters.values()
-        return ", ".join(str(parameter.replace(annotation=parameter.empty)) for parameter in declared)
-
-    return f"export const FUNCTIONS = {json.dumps({name: parameters(name) for name in sorted(FUNCTIONS)})};\n".encode()
+    return b"export const FUNCTIONS = %b;\n" % msgspec.json.encode(list_library().functions)
 
 
 def _swagger_ui_folder() -> Path:

@@ -35,8 +35,14 @@ def _partial(name: str, inputs: list[Term], i: int, orders: Any = None, **attrs:
     return op(name, *inputs, orders=[n + (i == j) for j, n in enumerate(orders or [0] * len(inputs))], **attrs)
 
 
-def _by_shape(probability: Term, slope_of_log: Any) -> Any:
-    """A probability of 0 stays 0 whatever the shape, though its logarithm has no slope."""
+def _by_shape(probability: Term, name: str, inputs: list[Term], i: int, **attrs: Any) -> Any:
+    """A probability of 0 stays 0 whatever the shape, though its logarithm has no slope.
+
+    Where the density is 0 as well, any finite slope in its place also gives the right second derivatives.
+    """
+    *shapes, x = inputs
+    is_flat = (probability == 0) & ((shapes[0] > 1) | (x > 0))
+    slope_of_log = _partial(name, [*shapes, op("SelectV2", is_flat, 0.5, x)], i, **attrs)
     return masked(probability * slope_of_log, probability != 0)
 
 
@@ -53,11 +59,11 @@ def _beta_density(a: Term, b: Term, x: Term) -> Any:
 
 
 def _igamma_by_shape(g: Term, x: Term, y: Term, out: Term, bound: BoundOp) -> Any:
-    return g * _by_shape(out, _partial("_LogIgammaPartial", [x, y], 0, upper=bound.op.name == "Igammac"))
+    return g * _by_shape(out, "_LogIgammaPartial", [x, y], 0, upper=bound.op.name == "Igammac")
 
 
 def _betainc_by_shape(g: Term, x: Term, y: Term, z: Term, out: Term, i: int) -> Any:
-    return g * _by_shape(out, _partial("_LogBetaincPartial", [x, y, z], i))
+    return g * _by_shape(out, "_LogBetaincPartial", [x, y, z], i)
 
 
 def _further(g: Term, inputs: list[Term], i: int, bound: BoundOp) -> Any:

@@ -12,7 +12,7 @@ from tapewire.library.registry import subject
 density = subject("Densities")
 
 
-def standardised(y: Any, mu: Any, sigma: Any) -> tuple[Any, Any]:
+def _standardised(y: Any, mu: Any, sigma: Any) -> tuple[Any, Any]:
     """(y - mu) / sigma, and log(sigma)."""
     y, mu, sigma = reals(y, mu, sigma)
     sigma = positive(sigma)
@@ -32,7 +32,7 @@ def _log1p_square(z: Any) -> Any:
 @density
 def normal_lpdf(y: Any, mu: Any, sigma: Any) -> Any:
     """The normal log density, with the mean mu and the standard deviation sigma."""
-    z, log_sigma = standardised(y, mu, sigma)
+    z, log_sigma = _standardised(y, mu, sigma)
     return op("Square", z) * -0.5 - (log_sigma + HALF_LOG_TAU)
 
 
@@ -50,7 +50,7 @@ def student_t_lpdf(y: Any, nu: Any, mu: Any, sigma: Any) -> Any:
     """Student's log density, with nu degrees of freedom, the location mu and the scale sigma."""
     y, nu, mu, sigma = reals(y, nu, mu, sigma)
     nu = positive(nu)
-    z, log_width = standardised(y, mu, sigma * op("Sqrt", nu))
+    z, log_width = _standardised(y, mu, sigma * op("Sqrt", nu))
     scale = op("LogRisingFactorial", nu * 0.5, 0.5) - 0.5 * math.log(math.pi) - log_width
     return scale - (nu + 1) * 0.5 * _log1p_square(z)
 
@@ -58,14 +58,14 @@ def student_t_lpdf(y: Any, nu: Any, mu: Any, sigma: Any) -> Any:
 @density
 def cauchy_lpdf(y: Any, mu: Any, sigma: Any) -> Any:
     """Cauchy's log density, with the location mu and the scale sigma."""
-    z, log_sigma = standardised(y, mu, sigma)
+    z, log_sigma = _standardised(y, mu, sigma)
     return -(log_sigma + math.log(math.pi)) - _log1p_square(z)
 
 
 @density
 def logistic_lpdf(y: Any, mu: Any, sigma: Any) -> Any:
     """The logistic log density, with the location mu and the scale sigma."""
-    z, log_sigma = standardised(y, mu, sigma)
+    z, log_sigma = _standardised(y, mu, sigma)
     falling = select(z > 0, -z, z)  # unlike abs, it keeps the curvature at 0
     return falling - op("Softplus", falling) * 2 - log_sigma
 
@@ -73,7 +73,7 @@ def logistic_lpdf(y: Any, mu: Any, sigma: Any) -> Any:
 @density
 def double_exponential_lpdf(y: Any, mu: Any, sigma: Any) -> Any:
     """Laplace's log density, with the location mu and the scale sigma."""
-    z, log_sigma = standardised(y, mu, sigma)
+    z, log_sigma = _standardised(y, mu, sigma)
     return -(log_sigma + math.log(2)) - abs(z)
 
 

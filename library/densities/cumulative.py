@@ -8,9 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tapewire.executor.ops.notation import op
-from tapewire.library.densities.continuous import standardised
 from tapewire.library.densities.guards import Support, positive
-from tapewire.library.elementary import log1mexp
+from tapewire.library.elementary import log1mexp, log_sigmoid
 from tapewire.library.operands import reals, select
 from tapewire.library.registry import named, subject
 
@@ -25,24 +24,25 @@ def _both_tails(make: Callable[[bool], Callable[..., Any]]) -> None:
         cumulative(named(make(upper), f"{name}_{ending}", doc))
 
 
-def _facing(y: Any, mu: Any, sigma: Any, upper: bool) -> Any:
-    """A symmetric distribution's upper tail is the lower one, mirrored."""
-    z = standardised(y, mu, sigma)[0]
-    return -z if upper else z
-
-
-def _from_zero(y: Any, upper: bool, tail: Callable[[Any], Any], closed: bool = False) -> Any:
-    """For a positive variate, which below 0 and at infinity has all its probability on one side."""
-    below = Support(y, y < 0 if closed else y <= 0)
+def _between(is_below: Any, y: Any, upper: bool, tail: Callable[[Any], Any]) -> Any:
+    """Below the support and at infinity, all the probability is on one side, whatever the parameters."""
+    below = Support(y, is_below)
     beyond = Support(below.inside, y == math.inf)
     found = below.limited(tail(beyond.inside), 0 if upper else -math.inf)
     return beyond.limited(found, -math.inf if upper else 0)
 
 
+def _symmetric(lower_tail: Callable[[Any], Any], y: Any, mu: Any, sigma: Any, upper: bool) -> Any:
+    """Its upper tail is the lower one, mirrored."""
+    y, mu, sigma = reals(y, mu, sigma)
+    scale = -positive(sigma) if upper else positive(sigma)
+    return _between(y == -math.inf, y, upper, lambda y: lower_tail((y - mu) / scale))
+
+
 @_both_tails
 def _normal(upper: bool) -> Callable[..., Any]:
     def function(y: Any, mu: Any, sigma: Any) -> Any:
-        return op("LogNdtr", _facing(y, mu, sigma, upper))
+        return _symmetric(lambda z: op("LogNdtr", z), y, mu, sigma, upper)
 
     return function
 
@@ -51,7 +51,8 @@ def _normal(upper: bool) -> Callable[..., Any]:
 def _lognormal(upper: bool) -> Callable[..., Any]:
     def function(y: Any, mu: Any, sigma: Any) -> Any:
         y, mu, sigma = reals(y, mu, sigma)
-        return _from_zero(y, upper, lambda y: op("LogNdtr", _facing(op("Log", y), mu, sigma, upper)))
+        scale = -positive(sigma) if upper else positive(sigma)
+        return _between(y <= 0, y, upper, lambda y: op("LogNdtr", (op("Log", y) - mu) / scale))
 
     return function
 
@@ -60,18 +61,21 @@ def _lognormal(upper: bool) -> Callable[..., Any]:
 def _student_t(upper: bool) -> Callable[..., Any]:
     def function(y: Any, nu: Any, mu: Any, sigma: Any) -> Any:
         y, nu, mu, sigma = reals(y, nu, mu, sigma)
-        return op("LogStudentT", positive(nu), _facing(y, mu, sigma, upper))
+        return _symmetric(lambda z: op("LogStudentT", positive(nu), z), y, mu, sigma, upper)
 
     return function
+
+
+def _standard_cauchy(z: Any) -> Any:
+    is_low = z < 0
+    smaller = op("Atan2", 1, select(is_low, -z, z)) / math.pi
+    return select(is_low, op("Log", select(is_low, smaller, 1)), op("Log1p", -smaller))
 
 
 @_both_tails
 def _cauchy(upper: bool) -> Callable[..., Any]:
     def function(y: Any, mu: Any, sigma: Any) -> Any:
-        z = _facing(y, mu, sigma, upper)
-        is_low = z < 0
-        smaller = op("Atan2", 1, select(is_low, -z, z)) / math.pi
-        return select(is_low, op("Log", select(is_low, smaller, 1)), op("Log1p", -smaller))
+        return _symmetric(_standard_cauchy, y, mu, sigma, upper)
 
     return function
 
@@ -79,7 +83,7 @@ def _cauchy(upper: bool) -> Callable[..., Any]:
 @_both_tails
 def _logistic(upper: bool) -> Callable[..., Any]:
     def function(y: Any, mu: Any, sigma: Any) -> Any:
-        return -op("Softplus", _facing(y, mu, sigma, not upper))
+        return _symmetric(log_sigmoid, y, mu, sigma, upper)
 
     return function
 
@@ -89,7 +93,9 @@ def _exponential(upper: bool) -> Callable[..., Any]:
     def function(y: Any, beta: Any) -> Any:
         y, beta = reals(y, beta)
         falling = -positive(beta)
-        return _from_zero(y, upper, lambda y: falling * y if upper else log1mexp(falling * y), closed=upper)
+        if upper:
+            return _between(y < 0, y, upper, lambda y: falling * y)
+        return _between(y <= 0, y, upper, lambda y: log1mexp(falling * y))
 
     return function
 
@@ -98,7 +104,7 @@ def _exponential(upper: bool) -> Callable[..., Any]:
 def _gamma(upper: bool) -> Callable[..., Any]:
     def function(y: Any, alpha: Any, beta: Any) -> Any:
         y, alpha, beta = reals(y, alpha, beta)
-        return _from_zero(y, upper, lambda y: op("LogIgamma", positive(alpha), positive(beta) * y, upper=upper))
+        return _between(y <= 0, y, upper, lambda y: op("LogIgamma", positive(alpha), positive(beta) * y, upper=upper))
 
     return function
 
@@ -119,6 +125,6 @@ def _weibull(upper: bool) -> Callable[..., Any]:
             log_hazard = positive(alpha) * op("Log", y / positive(sigma))
             return -op("Exp", log_hazard) if upper else _log_chance_of_event(log_hazard)
 
-        return _from_zero(y, upper, tail)
+        return _between(y <= 0, y, upper, tail)
 
     return function

@@ -12,6 +12,9 @@ from tapewire.wire.dtypes import INT64
 
 density = subject("Densities")
 
+# From this many times the count and the mean, a negative binomial's phi is taken by its series.
+_HUGE = 10_000
+
 
 def _times(count: Any, log: Any) -> Any:
     """What never happened adds 0, even if it could not have."""
@@ -83,8 +86,16 @@ def poisson_log_lpmf(k: Any, alpha: Any) -> Any:
     return support.limited(_times(support.inside, alpha) - op("Exp", alpha) - op("Lgamma", support.inside + 1))
 
 
-def _arrangements(k: Any, phi: Any) -> Any:
-    return op("LogRisingFactorial", phi, k) - op("Lgamma", k + 1)
+def _beyond_poisson(k: Any, mu: Any, inverse: Any) -> Any:
+    """What a negative binomial adds to Poisson's log probability, in powers of 1 / phi.
+
+    For a huge phi the usual terms cancel down to this, and would leave nothing of the derivative by phi.
+    """
+    pairs, square = k * (k - 1) * 0.5, mu * mu
+    first = (op("Square", k - mu) - k) * 0.5
+    second = square * (k * 0.5 - mu / 3) - pairs * (k - 0.5) / 3
+    third = square * mu * (mu * 0.25 - k / 3) + pairs * pairs / 3
+    return ((third * inverse + second) * inverse + first) * inverse
 
 
 @density
@@ -93,7 +104,10 @@ def neg_binomial_2_lpmf(k: Any, mu: Any, phi: Any) -> Any:
     k, mu, phi = reals(k, mu, phi)
     mu, phi, support = not_negative(mu), positive(phi), counts(k)
     k = support.inside
-    return support.limited(_arrangements(k, phi) + op("Xlogy", k, mu / (mu + phi)) - phi * op("Log1p", mu / phi))
+    is_huge = (k + mu + 1) * _HUGE < phi
+    limit = _beyond_poisson(*(select(is_huge, x, 0) for x in (k, mu, 1 / phi))) - mu
+    rest = select(is_huge, limit, op("LogRisingFactorial", phi, k) - phi * op("Log1p", mu / phi))
+    return support.limited(op("Xlogy", k, mu / select(is_huge, 1, mu + phi)) + rest - op("Lgamma", k + 1))
 
 
 @density
@@ -102,7 +116,11 @@ def neg_binomial_2_log_lpmf(k: Any, eta: Any, phi: Any) -> Any:
     k, eta, phi = reals(k, eta, phi)
     phi, support = positive(phi), counts(k)
     k, odds = support.inside, eta - op("Log", phi)
-    return support.limited(_arrangements(k, phi) - _times(k, op("Softplus", -odds)) - phi * op("Softplus", odds))
+    is_huge = ((k + 1) * _HUGE < phi) & (odds < -math.log(_HUGE))
+    mu = op("Exp", select(is_huge, eta, 0))
+    limit = _beyond_poisson(select(is_huge, k, 0), mu, select(is_huge, 1 / phi, 0)) - mu + _times(k, eta)
+    usual = op("LogRisingFactorial", phi, k) - _times(k, op("Softplus", -odds)) - phi * op("Softplus", odds)
+    return support.limited(select(is_huge, limit, usual) - op("Lgamma", k + 1))
 
 
 @density

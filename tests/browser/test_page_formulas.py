@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tapewire.library.functions import FUNCTIONS
-
 MARKUP = '<img src="x" onerror="document.title = 1"><b id="made">'
 
 
@@ -137,10 +135,12 @@ def test_an_answer_that_is_outdated_says_so(user):
     expect(user["#outdated"]).to_be_visible()
 
 
-def test_every_function_is_listed(user):
+def test_every_function_is_listed(user, http):
     user.page.get_by_text("Functions", exact=True).click()
-    assert sorted(user["#functions code"].all_inner_texts()) == sorted(FUNCTIONS)
-    assert "axis=None" in user["#functions li"].filter(has_text="logsumexp").inner_text()
+    listed = [f"{entry['signature']} {entry['doc']}" for entry in http.get("/v1/library").json()["functions"]]
+    assert sorted(user["#functions li"].all_text_contents()) == sorted(listed)
+    user.page.get_by_text("Densities", exact=True).click()
+    expect(user["#functions"].get_by_text("normal_lpdf", exact=True)).to_be_visible()
 
 
 def test_the_graph_shows_each_op_and_edge(user):

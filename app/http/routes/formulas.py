@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
 
@@ -16,13 +16,18 @@ from tapewire.app.http.responses import json_response
 from tapewire.app.http.routes.commands import execute
 from tapewire.app.http.routing import ApiRoute, RouteSpec
 from tapewire.app.turns import TurnQueue, in_turns
-from tapewire.executor.ops.spec import spec
+from tapewire.executor.ops.spec import Spec, spec
+from tapewire.executor.runtime.handles import CONSTANT_KEY, Handle
 from tapewire.frontends.formula.formula import Formula
 from tapewire.frontends.formula.function import formula_of
 from tapewire.frontends.formula.listing import list_library
 from tapewire.gradients.functions.drawing import nodes_of
+from tapewire.gradients.functions.static import from_tensors
 from tapewire.wire import commands, replies
 from tapewire.wire.dtypes import FLOAT64
+from tapewire.wire.errors import InvalidArgumentError, located, shown
+from tapewire.wire.json.literals import read_literal
+from tapewire.wire.json.parsing import as_literal
 
 _EXPR = "sum((a*x - y)^2)"
 _POINT = {"expr": _EXPR, "inputs": {"a": 2, "x": [1, 2], "y": [3, 5]}, "wrt": ["a"]}
@@ -103,7 +108,19 @@ async def graph(
         if asked.shapes is None:
             return replies.Drawing(formula.needed_names())
         definition = formula_of(asked.expr, asked.shapes)
-        graph = definition.specialised(tuple(spec(FLOAT64, shape) for shape in asked.shapes.values())).graph
+        specs = {name: spec(FLOAT64, shape) for name, shape in asked.shapes.items()}
+        known = [_known(name, x, (asked.values or {}).get(name)) for name, x in specs.items()]
+        graph = definition.specialised(tuple(specs.values()), from_tensors(known)).graph
         return replies.Drawing(formula.needed_names(), nodes_of(graph, definition.param_names))
 
     return json_response(request, await within(in_turns(drawn, TurnQueue.TRACING), query.timeout_s, disconnect))
+
+
+def _known(name: str, declared: Spec, value: Any) -> Handle | None:
+    if value is None:
+        return None
+    with located(f"the value of {shown(name)}"):
+        array = read_literal(as_literal(value), FLOAT64).astype(FLOAT64, copy=False)
+        if array.shape != declared.shape:
+            raise InvalidArgumentError(f"its shape is {list(array.shape)}, but 'shapes' says {list(declared.shape)}.")
+    return Handle(declared, CONSTANT_KEY, array)

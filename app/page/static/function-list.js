@@ -1,14 +1,14 @@
-// Lists the functions that a formula can call, grouped by their arguments.
+// Lists the functions that a formula can call, by subject.
 
 import { byId, html } from "./dom.js";
-// The service writes this module from its own table.
+// The service writes this module from the list that `GET /v1/library` gives, so that it needs no key.
 import { FUNCTIONS } from "./functions.js";
 
 export function showFunctions() {
-  const groups = new Map();
-  for (const [name, parameters] of Object.entries(FUNCTIONS)) groups.set(parameters, [...(groups.get(parameters) ?? []), name]);
-  const largestFirst = [...groups].sort(([, a], [, b]) => b.length - a.length);
-  const item = ([parameters, names]) =>
-    html("li", {}, names.flatMap((name) => [html("code", {}, name), " "]), html("span", {}, `(${parameters})`));
-  byId("functions").append(...largestFirst.map(item));
+  const item = ({ name, signature, doc }) =>
+    html("li", {}, html("code", {}, name), html("span", {}, signature.slice(name.length)), " ", doc);
+  for (const title of new Set(FUNCTIONS.map(({ subject }) => subject))) {
+    const items = FUNCTIONS.filter(({ subject }) => subject === title).map(item);
+    byId("functions").append(html("details", {}, html("summary", {}, title), html("ul", {}, items)));
+  }
 }

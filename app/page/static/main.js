@@ -4,6 +4,7 @@ import { showCode, startCode } from "./code.js";
 import { refreshContexts, watchContexts } from "./contexts.js";
 import { readTable, startData } from "./data.js";
 import { byId, onEdit } from "./dom.js";
+import { startEditor } from "./editor.js";
 import { namesIn } from "./formula-names.js";
 import { showFunctions } from "./function-list.js";
 import { showGraph, startGraph } from "./graph.js";
@@ -12,7 +13,7 @@ import { isAskingForKey, startKey } from "./key.js";
 import { asLiteral, shapeOf, sizeOf } from "./numbers.js";
 import { restorePlot, startPlot, updatePlot } from "./plot.js";
 import { showCautions, showProblem, showResults } from "./results.js";
-import { Outage, Problem, call, latestOnly } from "./service.js";
+import { Outage, Problem, Refusal, call, latestOnly } from "./service.js";
 import { startWork } from "./work.js";
 
 const MAX_REPLY_NUMBERS = 2e6;
@@ -36,7 +37,11 @@ async function evaluate(signal) {
   const { values, wrt, varied, cautions } = readInputs(names, table);
   const byName = (convert) => new Map([...values].map(([name, value]) => [name, convert(value)]));
   const shapes = byName(shapeOf);
-  const { nodes } = await call("POST", "v1/graph", { expr, shapes }, { signal });
+  const draw = (more) => call("POST", "v1/graph", { expr, shapes, ...more }, { signal });
+  // Most formulas need only the shapes, and the data may be large. In the rest, a value decides a shape.
+  const { nodes } = await draw().catch((error) =>
+    error instanceof Refusal ? draw({ values: byName(asLiteral) }) : Promise.reject(error),
+  );
   const [valueShape] = nodes.at(-1).shapes;
   const count = sizeOf(valueShape) * wrt.reduce((sum, name) => sum + sizeOf(shapes.get(name)), 1);
   if (count > MAX_REPLY_NUMBERS) {
@@ -66,7 +71,7 @@ async function readNames(expr, table, signal) {
 
 const evaluateLatest = latestOnly(evaluate, (error) => {
   const isOutage = error instanceof Outage;
-  showProblem(isOutage ? `${error.message} Your work is kept, and the page tries again by itself.` : error.message);
+  showProblem(isOutage ? `${error.message} Your work is kept, and the page tries again by itself.` : error.message, error.place);
   showCautions([], []);
   setState("failed");
   if (isOutage) retry = setTimeout(evaluateLatest, RETRY_MS);
@@ -87,6 +92,7 @@ onEdit(byId("formula"), (isReplaced) => {
   if (isReplaced) restorePlot({});
   update();
 });
+startEditor(byId("formula"));
 startInputs(update);
 startData((isNew) => {
   if (isNew) {

@@ -4,7 +4,6 @@ import { byId, html, showOrHide } from "./dom.js";
 import { shapeOf, shapeText } from "./numbers.js";
 
 const SHOWN_PER_AXIS = [200, 12, 4];
-const PLACE = /^(?:the formula, at )?(?:line (\d+), )?column (\d+): /;
 const AROUND_THE_FAULT = 24;
 
 export function showResults({ value, gradients }, wrt) {
@@ -34,18 +33,17 @@ export function showCautions(warnings, cautions) {
   showOrHide(byId("cautions"), ...[...warnings.map(withCode), ...cautions].map((sentence) => html("li", {}, sentence)));
 }
 
-/** With no message, clears it. One that starts with a place in the formula also shows that place. */
-export function showProblem(message) {
-  const place = message?.match(PLACE);
+/** With no message, clears it. Given a place in the formula, it also shows that place. */
+export function showProblem(message, place) {
   // Only a word that cannot be one of the user's names gets a capital.
   const sentence = message?.replace(/^(the|line|column|input) /, (word) => word[0].toUpperCase() + word.slice(1));
   // A screen reader would say it again at every retry.
   if (!place && sentence === byId("problem").textContent) return;
-  showOrHide(byId("problem"), sentence, place && pointer(Number(place[1] ?? 1), Number(place[2])));
+  showOrHide(byId("problem"), sentence, place && pointer(place));
   byId("formula").setAttribute("aria-invalid", String(Boolean(place)));
 }
 
-function pointer(line, column) {
+function pointer({ line, column }) {
   const formula = byId("formula");
   const lines = formula.value.split("\n");
   // The service counts code points, and a text area counts UTF-16 units.

@@ -7,8 +7,13 @@ const KEY_ITEM = "tapewire key";
 const TYPING_PAUSE_MS = 120;
 const TRY_LATER = new Set([429, 502, 503, 504]);
 
-/** A fault to show to the user, as opposed to a bug in the page. */
-export class Problem extends Error {}
+/** A fault to show to the user, as opposed to a bug in the page. One in the formula has a `place`. */
+export class Problem extends Error {
+  constructor(message, place = null) {
+    super(message);
+    this.place = place;
+  }
+}
 
 /** The service has read the request, and would refuse it again. */
 export class Refusal extends Problem {}
@@ -56,7 +61,8 @@ export async function call(method, path, body, { key = currentKey, ...options } 
     throw new KeyNeeded("The service needs a key. Give it at the top of the page.");
   }
   const Kind = TRY_LATER.has(reply.status) ? Outage : [400, 413].includes(reply.status) ? Refusal : Problem;
-  throw new Kind(answer.detail ?? `The service answered with status ${reply.status}.`);
+  const place = answer.column && { line: answer.line, column: answer.column };
+  throw new Kind(answer.detail ?? `The service answered with status ${reply.status}.`, place);
 }
 
 /**

@@ -15,6 +15,7 @@ from tapewire.executor.ops import attrs
 from tapewire.executor.ops.families import on_kernels
 from tapewire.executor.ops.math.composite import computed
 from tapewire.executor.ops.math.elementwise import elementwise
+from tapewire.executor.ops.notation import op
 from tapewire.executor.ops.record import BoundOp, Kernel, floats
 from tapewire.executor.ops.special.functions import log_rising_factorial
 from tapewire.executor.ops.special.jets import Jet, by_cases, continued, partial, summed
@@ -110,6 +111,18 @@ def _on_vectors(name: str, doc: str, inputs: str, kernel: Kernel, **fields: Any)
     elementwise(name, doc, inputs, make=make, dtypes=floats, cost=lambda b: 1e6 + 5000 * b.outputs[0].size, **fields)
 
 
+def gamma_slope(a: Any, x: Any, log: Any, upper: bool) -> Any:
+    """The derivative of LogIgamma by x, given its value, as a formula in ops."""
+    hazard = op("Exp", (a - 1) * op("Log", x) - x - op("Lgamma", a) - log)
+    return -hazard if upper else hazard
+
+
+def student_slope(nu: Any, t: Any, log: Any) -> Any:
+    """Likewise that of LogStudentT by t."""
+    scale = op("LogRisingFactorial", nu * 0.5, 0.5) - op("Log", nu * math.pi) * 0.5
+    return op("Exp", scale - (nu + 1) * 0.5 * op("Log1p", t * t / nu) - log)
+
+
 def _logarithm(probability: Array, rest: Array) -> Array:
     return np.where(probability > 0.5, np.log1p(-rest), np.log(probability))
 
@@ -128,7 +141,12 @@ def _log_igamma(a: Array, x: Array, upper: bool) -> Array:
 def _log_igamma_partial(a: Array, x: Array, upper: bool, orders: tuple[int, ...]) -> Array:
     """A partial derivative of LogIgamma."""
     is_level = (x == 0) & (a > orders[1]) if upper else (x == math.inf) & (a > 0)
-    return _filled(np.where(is_level, 0, math.nan), x > 0, functools.partial(_gamma_tail, upper), orders, a, x)
+    found, wanted = np.where(is_level, 0, math.nan), x > 0
+    if orders == (0, 1):  # the usual one needs no series, unless the two logarithms are so large as to cancel
+        log = _log_igamma(a, x, upper)
+        is_plain = wanted & (x < math.inf) & (log > math.log(LEAST_PROBABILITY))
+        found, wanted = np.where(is_plain, computed(gamma_slope, a, x, log, upper=upper), found), wanted & ~is_plain
+    return _filled(found, wanted, functools.partial(_gamma_tail, upper), orders, a, x)
 
 
 @_on_vectors("_LogBetaincPartial", "a b x", attrs=_ORDERS)
@@ -151,4 +169,9 @@ def _log_student_t(nu: Array, t: Array) -> Array:
 @_on_vectors("_LogStudentTPartial", "nu t", attrs=_ORDERS)
 def _log_student_t_partial(nu: Array, t: Array, orders: tuple[int, ...]) -> Array:
     """A partial derivative of LogStudentT."""
-    return _filled(np.where((t == math.inf) & (nu > 0), 0, math.nan), nu > 0, _student_tail, orders, nu, t)
+    found, wanted = np.where((t == math.inf) & (nu > 0), 0, math.nan), nu > 0
+    if orders == (0, 1):
+        log = _log_student_t(nu, t)
+        is_plain = np.isfinite(t * t / nu) & (log > math.log(LEAST_PROBABILITY))
+        found, wanted = np.where(is_plain, computed(student_slope, nu, t, log), found), wanted & ~is_plain
+    return _filled(found, wanted, _student_tail, orders, nu, t)

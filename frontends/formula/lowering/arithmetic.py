@@ -54,7 +54,11 @@ _BINARY: dict[str, Callable[..., Any]] = {
 _LOGIC = frozenset(["&", "|", "~", "all", "any"])
 _COUNTING = frozenset(["sum", "cumsum", "prod"])
 _CHOOSING = frozenset(
-    ["where", "maximum", "minimum", "max", "min", "argmax", "argmin", "transpose", "reshape", "stop_gradient"]
+    [
+        *("where", "maximum", "minimum", "max", "min", "argmax", "argmin", "transpose", "reshape", "stop_gradient"),
+        *("ravel", "squeeze", "expand_dims", "flip", "roll", "tile", "repeat", "take", "sort", "array"),
+        *("diag", "diagonal", "tril", "triu"),
+    ]
 )
 
 
@@ -206,8 +210,9 @@ class Arithmetic:
 
         if not data:
             return with_data()
-        result = self._apply(name, with_data, [given[key] for key in data])
-        is_made = roles[data[0]] is Role.OPTION and isinstance(result, Operand) and result.dtype == FLOAT64
+        values = [self.data(given[key]) for key in data]
+        result = self._apply(name, with_data, values)
+        is_made = first_tensor(values) is None and isinstance(result, Operand) and result.dtype == FLOAT64
         return self.weak(result) if is_made else tuple(result) if isinstance(result, tuple) else result
 
     def _tensors(self, name: str, value: Any) -> list[Any]:

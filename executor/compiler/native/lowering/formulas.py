@@ -13,7 +13,7 @@ from tapewire.executor.ops.math.composite import DEFINITIONS
 from tapewire.executor.ops.notation import Operand, constant, op
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.ops.spec import spec
-from tapewire.executor.ops.special.tails import LEAST_PROBABILITY
+from tapewire.executor.ops.special.tails import LEAST_PROBABILITY, gamma_slope, student_slope
 from tapewire.wire.dtypes import FLOAT64
 
 # Larger matrices are left to LAPACK.
@@ -97,8 +97,7 @@ def _log_igamma_slope(a: Any, x: Any, upper: bool, orders: tuple[int, ...]) -> A
     if orders != (0, 1):
         raise _DeclinedError
     ((x <= 0) | (x == math.inf)).refuse()
-    hazard = op("Exp", (a - 1) * op("Log", x) - x - op("Lgamma", a) - op("LogIgamma", a, x, upper=upper))
-    return -hazard if upper else hazard
+    return gamma_slope(a, x, op("LogIgamma", a, x, upper=upper), upper)
 
 
 @_formula("LogStudentT")
@@ -112,10 +111,8 @@ def _log_student_t(nu: Any, t: Any) -> Any:
 def _log_student_t_slope(nu: Any, t: Any, orders: tuple[int, ...]) -> Any:
     if orders != (0, 1):
         raise _DeclinedError
-    square = t * t / nu
-    (op("IsInf", square) & op("IsFinite", t)).refuse()
-    scale = op("LogRisingFactorial", nu * 0.5, 0.5) - op("Log", nu * math.pi) * 0.5
-    return op("Exp", scale - (nu + 1) * 0.5 * op("Log1p", square) - op("LogStudentT", nu, t))
+    (op("IsInf", t * t / nu) & op("IsFinite", t)).refuse()
+    return student_slope(nu, t, op("LogStudentT", nu, t))
 
 
 def _require_finite(matrix: Any) -> None:

@@ -94,12 +94,22 @@ def _split(product: Product, depth: int) -> _Split:
     logs, rest = [], product._replace(factors=())
     for base, power in product.factors:
         log, left = _log_of_factor(base, depth)
-        if log is None:
+        if log is None and (signed := _sign_and_log(base)):
+            logs.append(scaled(power, signed[1]))
+            rest = rest.times(Power(signed[0], power))
+        elif log is None:
             rest = rest.times(Power(base, power))
         else:
             logs.append(scaled(power, log))
             rest = rest.scaled(left**power)
     return _Split(total(logs) if logs else None, rest)
+
+
+def _sign_and_log(x: Expr) -> Any:
+    """For a function that overflows, and may be negative: its sign and the log of its size. Otherwise None."""
+    if x.name == "Gamma":
+        return op("Sign", x), op("Lgamma", x.inputs[0])
+    return op("LogMatrixDeterminant", x.inputs[0]) if x.name == "MatrixDeterminant" else None
 
 
 def _log_of_factor(x: Expr, depth: int) -> tuple[Any, float]:
@@ -119,6 +129,8 @@ def _log_of_factor(x: Expr, depth: int) -> tuple[Any, float]:
             return op("_LogCosh", x.inputs[0]), 1
         case "_TanhSlope":
             return op("_LogCosh", x.inputs[0]) * -2, 1
+        case "Igamma" | "Igammac":
+            return op("LogIgamma", *x.inputs, upper=x.name == "Igammac"), 1
         case "Erfc" if wide.holds(x):
             z, (mantissa, scale) = x.inputs[0], wide.widened(x)
             return op("SelectV2", z < 0, op("Log1p", op("Erfc", -z) * -0.5), op("Log", mantissa * 0.5) + scale), 2
