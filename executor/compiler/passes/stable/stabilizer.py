@@ -83,13 +83,15 @@ class Stabilizer(Dispatcher):
         finally:
             self._paused = False
 
-    def issue(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Expr:
+    def issue(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
         binding = bind(name, [x.handle.spec if isinstance(x, Expr) else x for x in operands], attrs)
         inputs = list(operands)
         for position, spec, array in binding.constants:
             inputs[position] = self._expr(Handle(spec, CONSTANT_KEY, array))
         for position, cast in binding.casts:
             inputs[position] = self._apply(cast, [inputs[position]])
+        if binding.bound.op.multiple:  # no pattern looks inside these
+            return tuple(map(self._expr, super().apply(binding.bound, [x.handle for x in inputs])))
         return self._apply(binding.bound, inputs)
 
     def rewritten(self, expr: Expr) -> Expr:
