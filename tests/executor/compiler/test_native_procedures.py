@@ -173,3 +173,15 @@ def test_a_check_of_a_stack_sees_each_of_its_pieces(piece):
     rows[piece][99] = np.inf
     with pytest.raises(InvalidArgumentError):
         run(plan, rows)
+
+
+@pytest.mark.parametrize(("lower", "adjoint"), FLAGS)
+def test_a_triangular_solve_is_shared_by_its_right_hand_sides(lower, adjoint):
+    a, sides = rng.normal(size=(60, 60)) + 20 * np.eye(60), rng.normal(size=(60, 203))
+    plan = native(traced(lambda a, b: op("MatrixTriangularSolve", a, b, lower=lower, adjoint=adjoint), a, sides))
+    assert plan.program.instructions[0].kernel.chunks > 1
+    wanted = linalg.solve_triangular(a, sides, lower=lower, trans=int(adjoint))
+    np.testing.assert_allclose(run(plan, [a, sides])[0], wanted, atol=1e-14)
+    a[59, 59] = 0
+    with pytest.raises(InvalidArgumentError, match="singular"):
+        run(plan, [a, sides])

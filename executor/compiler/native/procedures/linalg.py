@@ -14,6 +14,9 @@ from tapewire.executor.ops.math.linalg import SUSPECT
 from tapewire.executor.ops.spec import Spec, spec
 from tapewire.wire.dtypes import BOOL, FLOAT64, INT64
 
+# BLAS packs the matrix again for each block of right-hand sides.
+_BLOCK_COLUMNS = 64
+
 
 @dataclass(frozen=True)
 class OnMatrices(Procedure):
@@ -172,6 +175,29 @@ class TriangularSolve(OnMatrices):
         code.store(singular, _has_zero_on_diagonal(a))
         code.copy(solution, sides, self._sides.nbytes)
         matrices.substitute(a, x, self.lower != self.adjoint)
+
+    @property
+    def _blocks(self) -> int:
+        """Threads share one large solve by its right-hand sides."""
+        return chunk_count(self.cost, self.columns // _BLOCK_COLUMNS) if self.count == 1 and self.size > SMALL else 1
+
+    @property
+    def chunks(self) -> int:
+        return max(self._blocks, super().chunks)
+
+    def emit(self, module: Module, name: str) -> None:
+        if self._blocks == 1:
+            return super().emit(module, name)
+        code = IrFunction(module, name, "void", ["ptr"] * 5 + ["i64"], "noinline")
+        (matrix, sides, solution, singular), chunk = code.parameters[:4], Value(code, code.parameters[-1], INT64)
+        start, end = ((k * self.columns).binary("udiv", self._blocks) for k in (chunk, chunk + 1))
+        a = Matrix(code, matrix, self.size, self.size, self.adjoint)
+        b, x = (Matrix(code, code.at(p, start, FLOAT64), self.size, self.columns) for p in (sides, solution))
+        code.either(chunk.eq(0), lambda: code.store(singular, _has_zero_on_diagonal(a)), None)
+        with code.loop(0, self.size) as i, code.loop(0, end - start) as j:
+            x.set(i, j, b.get(i, j))
+        matrices.substitute(a, x, self.lower != self.adjoint, first=end - start)
+        code.emit("ret void")
 
 
 @dataclass(frozen=True)

@@ -92,8 +92,11 @@ def pivot_of(code: IrFunction, pivots: str, row: Value) -> Value:
     return code.load(code.at(pivots, row, INT32), INT32).converted("sext", INT64) - 1
 
 
-def substitute(a: Matrix, x: Matrix, lower: bool, unit_diagonal: bool = False) -> None:
-    """Replaces x, which is stored by rows, by the solution for one triangle of a."""
+def substitute(a: Matrix, x: Matrix, lower: bool, unit_diagonal: bool = False, first: Value | None = None) -> None:
+    """Replaces x, which is stored by rows, by the solution for one triangle of a.
+
+    If a is not small, `first` may limit that to so many of x's columns.
+    """
     code, n = a.code, a.rows
     if n > SMALL or (n > 2 and x.columns > 8 * SMALL):
         # To Fortran x is transposed, so the matrix divides it from the right.
@@ -103,7 +106,8 @@ def substitute(a: Matrix, x: Matrix, lower: bool, unit_diagonal: bool = False) -
             flags = (_letter(code, letter) for letter in (triangle, "TN"[a.by_columns], diagonal))
             return call_fortran(code, "blas", "dtrsv", *flags, size, a.pointer, size, x.pointer, columns)
         flags = (_letter(code, letter) for letter in ("R", triangle, flip, diagonal))
-        return call_fortran(code, "blas", "dtrsm", *flags, columns, size, one, a.pointer, size, x.pointer, columns)
+        count = columns if first is None else first.converted("trunc", INT32)
+        return call_fortran(code, "blas", "dtrsm", *flags, count, size, one, a.pointer, size, x.pointer, columns)
     with code.loop(0, n) as step, code.loop(0, x.columns) as j:
         i = step if lower else n - 1 - step
         rest = Cell(x.get(i, j))
