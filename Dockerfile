@@ -6,9 +6,10 @@ RUN python3 -m venv /opt/tapewire
 WORKDIR /source
 # The dependencies have a layer of their own, which a change to the code leaves alone.
 COPY pyproject.toml constraints.txt ./
-# The extra `cluster` is among them, so that one image serves as a front end, a scheduler or a worker.
+# The extras are among them, so that one image samples, and serves as a front end, a scheduler or a worker.
 RUN python3 -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-print(*project['dependencies'], *project['optional-dependencies']['cluster'], sep='\n')" \
+extras = project['optional-dependencies']; \
+print(*project['dependencies'], *extras['cluster'], *extras['sample'], sep='\n')" \
         > requirements.txt \
     && /opt/tapewire/bin/pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 COPY . .
@@ -22,6 +23,8 @@ ENV PATH=/opt/tapewire/bin:$PATH \
     TAPEWIRE_HOST=0.0.0.0 \
     TAPEWIRE_PORT=8000 \
     TAPEWIRE_DATA_DIR=/data
+# The sampler's libraries write caches as they load, and the home may be read-only.
+ENV XDG_CACHE_HOME=/tmp/cache MPLCONFIGDIR=/tmp/cache/matplotlib
 USER 10001:10001
 VOLUME /data
 EXPOSE 8000

@@ -63,7 +63,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.serve: pyproject.toml constraints.txt | $(BIN)/pip
-	$(PIP) --editable '.[examples]'
+	$(PIP) --editable '.[examples,sample]'
 	$(COMPILE)
 	touch $@
 

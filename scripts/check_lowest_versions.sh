@@ -8,7 +8,7 @@ trap 'rm -rf "$scratch"' EXIT
 
 uv() { .venv/bin/python -m uv --quiet "$@"; }
 uv venv --python .venv/bin/python "$scratch"
-uv pip install --python "$scratch" --compile-bytecode --resolution lowest-direct --editable '.[cluster]'
+uv pip install --python "$scratch" --compile-bytecode --resolution lowest-direct --editable '.[cluster,sample]'
 uv pip install --python "$scratch" --constraint <(grep -E '^(pytest|hypothesis|mpmath|safetensors)' constraints.txt) \
   pytest pytest-asyncio hypothesis mpmath safetensors
 

@@ -21,6 +21,10 @@ class Host(Protocol):
     captured: Sequence[Array]
     budget: Budget
 
+    @property
+    def cores(self) -> int:
+        """How many threads may work for it between two of its pauses."""
+
     def plan(self, work: Traceable, extras: Sequence[Spec]) -> ConcreteFunction:
         """Traces work that takes the function's arguments, and then tensors with these specs."""
 

@@ -13,7 +13,7 @@ from tapewire.executor.ops.spec import spec_of
 from tapewire.executor.runtime.buffers import aligned_bytes
 from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.executor.runtime.handles import Handle
-from tapewire.executor.runtime.kernels import finish, unless
+from tapewire.executor.runtime.kernels import Routine, finish, unless
 from tapewire.frontends.formula.function import FormulaDefinition
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.evaluation import single_value
@@ -141,7 +141,15 @@ def _statements(
 class Plan:
     """One graph, with the data that it is called on. It owns its scratch, so each thread needs its own."""
 
-    def __init__(self, host: Host, concrete: ConcreteFunction) -> None:
+    def __init__(
+        self,
+        host: Host,
+        concrete: ConcreteFunction,
+        routine: Routine | None = None,
+        check: Callable[[], None] = pause,
+    ) -> None:
+        """With no `routine`, each call takes the best there is. `check` may hold a call up, or end it by raising."""
+        self._routine, self._check = routine, check
         self.facts: Facts = concrete.facts
         self.results = concrete.graph.output_specs[: concrete.returns]
         self._bound, self._host = concrete.bound, host
@@ -151,15 +159,15 @@ class Plan:
         host.reserve("the derivatives", 4 * sum(x.nbytes for x in self.results) + routine_for(self._bound).temporaries)
 
     def __call__(self, *vectors: Array) -> list[Array]:
-        pause()
-        routine, inputs = routine_for(self._bound), [*self._before, *vectors, *self._after]
+        self._check()
+        routine, inputs = self._routine or routine_for(self._bound), [*self._before, *vectors, *self._after]
         if routine.simple:
             return routine.call(inputs)[: len(self.results)]
         if routine.scratch > self._arena.size:
             self._host.reserve("the function's intermediates", routine.scratch - self._arena.size)
             self._arena = aligned_bytes(routine.scratch)
         outs = [np.empty(x.shape, x.dtype) if x.large else None for x in self._bound.outputs]
-        work = unless(routine.run(inputs, outs, self._arena, self._host.budget), pause, keep_inputs=False)  # type: ignore[arg-type]
+        work = unless(routine.run(inputs, outs, self._arena, self._host.budget), self._check, keep_inputs=False)  # type: ignore[arg-type]
         return (finish(work) or [])[: len(self.results)]
 
 

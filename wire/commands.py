@@ -318,9 +318,32 @@ class FormulaMinimize(Minimization):
     expr: str
 
 
-Command: TypeAlias = BodyCommand | Read | Sync | Cancel | Lane | Function | DropFunction | Grad | Check | Fit | Minimize
+class Sampling(Estimation, kw_only=True):
+    chains: Annotated[int, Meta(ge=1, le=256)] = 4
+    warmup: Annotated[int, Meta(ge=1, le=10**9, description="Of each chain: draws that tune it, and go.")] = 1000
+    draws: Annotated[int, Meta(ge=1, le=10**9, description="Of each chain.")] = 1000
+    target_accept: Annotated[float, Meta(gt=0, lt=1)] = 0.8
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    keep_draws: Annotated[bool, Meta(description="If false, the answer has the summary alone.")] = True
+
+
+class Sample(Sampling, tag_field="do", tag="sample"):
+    """Draws from the distribution whose log density is a function's value, with NUTS."""
+
+    name: str
+
+
+class FormulaSample(Sampling):
+    """Draws from the distribution whose log density is a formula's value, with NUTS."""
+
+    expr: str
+
+
+Command: TypeAlias = (
+    BodyCommand | Read | Sync | Cancel | Lane | Function | DropFunction | Grad | Check | Fit | Minimize | Sample
+)
 # These need no context, and only a route of their own can send them.
-FormulaCommand: TypeAlias = FormulaGrad | FormulaCheck | FormulaFit | FormulaMinimize
+FormulaCommand: TypeAlias = FormulaGrad | FormulaCheck | FormulaFit | FormulaMinimize | FormulaSample
 # What a context runs.
 Runnable: TypeAlias = Command | FormulaCommand | Malformed
 

@@ -171,6 +171,28 @@ class Estimated(Reply):
     ) = None
 
 
+class Summary(Reply):
+    """Of one unknown's draws. Each field has the unknown's shape."""
+
+    mean: Numbers
+    sd: Numbers
+    q5: Numbers
+    q50: Numbers
+    q95: Numbers
+    ess_bulk: Numbers
+    r_hat: Numbers
+
+
+class Sampled(Reply):
+    """`draws[name]` is by chain and draw, followed by the unknown's shape. `seed` gives the same draws again."""
+
+    summary: dict[str, Summary]
+    divergences: int
+    warnings: list[str]
+    seed: int
+    draws: dict[str, Numbers] | None = None
+
+
 class Progress(Reply):
     """How far a fit or a sampler has come. `total` is absent where it is not known."""
 

@@ -28,6 +28,7 @@ from tapewire.gradients.functions.static import from_tensors
 from tapewire.gradients.functions.tracing import ConcreteFunction, Traceable
 from tapewire.solvers.fitting.requests import fit, minimize
 from tapewire.solvers.host import BadStartError
+from tapewire.solvers.sampling.requests import sample
 from tapewire.wire import commands
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import CancelledError, InvalidArgumentError, ResourceExhaustedError
@@ -38,7 +39,11 @@ from tapewire.wire.replies import Progress
 T = TypeVar("T")
 Listener = Callable[[Progress], None]
 
-_DRIVERS: dict[type, Callable[[Any, Any], Any]] = {commands.LeastSquares: fit, commands.Minimization: minimize}
+_DRIVERS: dict[type, Callable[[Any, Any], Any]] = {
+    commands.LeastSquares: fit,
+    commands.Minimization: minimize,
+    commands.Sampling: sample,
+}
 # A driver gives up its core and the GIL this often, for this long. Python alone would keep the GIL for 5 ms.
 _SLICE_S, _BREAK_S = 0.001, 0.00002
 _REPORT_EVERY_S = 0.1
@@ -132,6 +137,10 @@ class Solve:
                 result: T = done.value
                 return result
         raise CancelledError("it was cancelled before it had an answer.")
+
+    @property
+    def cores(self) -> int:
+        return self._context.drivers.share
 
     def plan(self, work: Traceable, extras: Sequence[Spec]) -> ConcreteFunction:
         count = len(self.arguments)

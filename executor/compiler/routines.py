@@ -5,7 +5,7 @@ from tapewire.executor.compiler.passes.simplify import runnable
 from tapewire.executor.compiler.plans.loops import composite
 from tapewire.executor.compiler.plans.plan import Plan, Planner
 from tapewire.executor.compiler.plans.replicas import Sharded
-from tapewire.executor.compiler.tiers import TieredPlan
+from tapewire.executor.compiler.tiers import SteadyPlan, TieredPlan
 from tapewire.executor.ir.graph import Graph
 from tapewire.executor.ir.graph_ops import CALL, graph_of
 from tapewire.executor.ops.notes import cached_in_notes
@@ -22,6 +22,12 @@ def plan_for(graph: Graph) -> Plan:
 def routine_for(bound: BoundOp) -> Routine:
     """The best there is by now. Ask again for each call."""
     return _best(bound.attrs["graph"] if bound.op is CALL else graph_of(bound))
+
+
+@cached_in_notes
+def steady_plan_for(graph: Graph) -> SteadyPlan:
+    """Compiling starts at once. The graph must not be parallel."""
+    return SteadyPlan(plan_for(graph))
 
 
 @cached_in_notes

@@ -140,6 +140,22 @@ class TieredPlan:
             _log.exception("a plan of %d steps failed to compile", len(self.plain.graph.steps))
 
 
+class SteadyPlan:
+    """One routine for all of a graph's calls, for a caller whose results must repeat to the last bit.
+
+    A `TieredPlan` changes its code at moments that depend on the clock, and each code rounds in its own way.
+    """
+
+    def __init__(self, plain: Plan) -> None:
+        self._tiers = TieredPlan(plain, hopeful=False)
+        if policy.current_mode() != "never":
+            BACKGROUND.offer(self._tiers)
+
+    def routine(self, wait_s: float) -> Routine | None:
+        """None while it is being compiled."""
+        return (self._tiers._native or self._tiers.plain) if self._tiers.settled.wait(wait_s) else None
+
+
 class _ExactTier:
     """A graph's plans with their masks, and how often they have been needed of late."""
 

@@ -63,6 +63,12 @@ class Drivers:
     def __init__(self, threads: int) -> None:
         self.running = 0
         self.cores = threading.Semaphore(threads)
+        self._threads = threads
+
+    @property
+    def share(self) -> int:
+        """Of the threads, for each that is running."""
+        return max(1, self._threads // max(1, self.running))
 
 
 class Runner:

@@ -10,7 +10,8 @@ from tapewire.solvers.fitting.estimates import Outcome, covariance_of
 from tapewire.solvers.fitting.laplace import Laplace
 from tapewire.solvers.fitting.least_squares import LeastSquares
 from tapewire.solvers.host import Host
-from tapewire.solvers.objective import Asked, Objective, with_gradient, with_hessian, with_jacobian, with_value
+from tapewire.solvers.objective import Asked, Objective, with_gradient, with_hessian, with_jacobian
+from tapewire.solvers.reported import Reported
 from tapewire.solvers.unknowns import Layout, Unknowns, unknowns_of
 from tapewire.wire import commands
 from tapewire.wire.dtypes import Array
@@ -44,26 +45,6 @@ class _Exact:
         return None if (found := self._second(point.x)) is None else found[1]
 
 
-class _Reported:
-    """The statements that a request reports. They are traced at once, so that a mistake is not found last."""
-
-    def __init__(self, host: Host, names: Sequence[str], groups: Sequence[Unknowns], with_errors: bool) -> None:
-        names = tuple(dict.fromkeys(names))
-        if taken := [name for name in names if any(name in group.names for group in groups)]:
-            raise InvalidArgumentError(f"'report' names {shown(taken[0])}, which is an unknown, and answered anyway.")
-        asked = Asked(with_jacobian if with_errors else with_value, tuple(x.names for x in groups), names)
-        self._objective = Objective(host, asked, *(x.start for x in groups)) if names else None
-        self.layout = self._objective.facts.layout if self._objective else Layout({})
-        size = groups[0].layout.size + self.layout.size
-        host.reserve(f"the covariance of {size} estimates", 32 * size * size * with_errors)
-
-    def at(self, *vectors: Array) -> list[Array]:
-        """Their values, end to end; and with errors, their Jacobian for each vector."""
-        if self._objective is None:
-            return [np.zeros(0), *(np.zeros((0, len(x))) for x in vectors)]
-        return self._objective.strictly(*vectors)
-
-
 def fit(host: Host, request: commands.LeastSquares) -> Estimated:
     unknowns = _unknowns(host, request)
     objective = Objective(host, Asked(with_jacobian, (unknowns.names,)), unknowns.start)
@@ -72,7 +53,7 @@ def fit(host: Host, request: commands.LeastSquares) -> Estimated:
             f"fit needs the residuals, but the value has {count} element(s); leave out the sum and the square, or "
             "use minimize."
         )
-    reported = _Reported(host, request.report, [unknowns], with_errors=True)
+    reported = Reported(host, request.report, [unknowns], with_errors=True)
     outcome = LeastSquares(objective, unknowns, request.max_iterations, _progress(host)).run()
     assert outcome.curvature is not None
     values, gradients = reported.at(outcome.x)
@@ -91,7 +72,7 @@ def minimize(host: Host, request: commands.Minimization) -> Estimated:
     random = [unknowns_of("random", list(dict.fromkeys(request.random)), inputs, {}, {})] if request.random else []
     host.reserve("the search", _VECTORS_OF_A_SEARCH * sum(x.start.nbytes for x in (unknowns, *random)))
     function = Laplace(host, unknowns, *random) if random else _Exact(host, unknowns)
-    reported = _Reported(host, request.report, [unknowns, *random], request.errors)
+    reported = Reported(host, request.report, [unknowns, *random], request.errors)
     outcome = Descent(function, unknowns, request.max_iterations, _progress(host)).run(request.errors)
     mode = function.mode(outcome.x) if isinstance(function, Laplace) else None
     values, *gradients = reported.at(outcome.x, *([mode.u] if mode else []))

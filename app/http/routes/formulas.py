@@ -31,6 +31,7 @@ from tapewire.wire.json.parsing import as_literal
 
 _EXPR = "sum((a*x - y)^2)"
 _POINT = {"expr": _EXPR, "inputs": {"a": 2, "x": [1, 2], "y": [3, 5]}, "wrt": ["a"]}
+_POSTERIOR = {"expr": "sum(normal_lpdf(y, a*x, 1))", "keep_draws": False}
 _SHAPES = {"expr": _EXPR, "shapes": {"a": [], "x": [2], "y": [2]}}
 
 router = APIRouter(prefix="/v1", tags=["Formulas"], route_class=ApiRoute)
@@ -70,6 +71,15 @@ async def fit(request: Request) -> Response:
 )
 async def minimize(request: Request) -> Response:
     return await _answer(request, commands.FormulaMinimize, solving.start)
+
+
+@router.post(
+    "/sample",
+    openapi_extra=RouteSpec(replies.Sampled, commands.FormulaSample, _POINT | _POSTERIOR, pure=True),
+    description=commands.FormulaSample.__doc__,
+)
+async def sample(request: Request) -> Response:
+    return await _answer(request, commands.FormulaSample, solving.start)
 
 
 @router.get("/library", openapi_extra=RouteSpec(replies.Library))

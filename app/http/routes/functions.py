@@ -17,6 +17,7 @@ _DOT = "text/vnd.graphviz"
 _FORMAT = {"format": ("`dot` draws the graph, as `Accept` can ask too.", {"enum": ["json", "dot"]})}
 _DEFINITION = {"params": [{"name": "x", "shape": [1]}], "expr": "sum(x*x)"}
 _POINT = {"inputs": {"x": [3]}, "wrt": ["x"]}
+_SAMPLING = _POINT | {"lower": {"x": 0}, "upper": {"x": 4}, "draws": 100, "keep_draws": False}
 
 router = APIRouter(prefix=f"{CONTEXT}/functions", tags=["Functions"], route_class=ApiRoute)
 add_command(router, "PUT", "/{name}", "define_function", commands.Function, replies.FunctionInfo, _DEFINITION)
@@ -24,6 +25,7 @@ add_command(router, "POST", "/{name}/grad", "function_grad", commands.Grad, repl
 add_command(router, "POST", "/{name}/check", "function_check", commands.Check, replies.Checked, _POINT)
 add_command(router, "POST", "/{name}/fit", "function_fit", commands.Fit, replies.Estimated, _POINT)
 add_command(router, "POST", "/{name}/minimize", "function_minimize", commands.Minimize, replies.Estimated, _POINT)
+add_command(router, "POST", "/{name}/sample", "function_sample", commands.Sample, replies.Sampled, _SAMPLING)
 add_command(router, "DELETE", "/{name}", "drop_function", commands.DropFunction, replies.Done)
 
 

@@ -1,0 +1,99 @@
+"""The log density that NUTS calls, and the points that its chains start from."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from tapewire.executor.compiler.routines import routine_for, steady_plan_for
+from tapewire.executor.ops.spec import spec_of
+from tapewire.executor.runtime.kernels import TIME_SLICE_S, Routine
+from tapewire.gradients.functions.tracing import ConcreteFunction
+from tapewire.gradients.masks.step import Mode
+from tapewire.solvers.host import BadStartError, Host
+from tapewire.solvers.objective import Asked, Facts, Plan, with_gradient
+from tapewire.solvers.sampling.support import Support, Unconstrained
+from tapewire.solvers.unknowns import Unknowns
+from tapewire.wire.dtypes import Array
+from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.pauses import pause
+
+# Gives the log density and its gradient. NUTS counts a step to -inf as a divergence.
+LogDensity: TypeAlias = Callable[[Array], tuple[float, Array]]
+
+# Chains start this far from the request's start at most, relative to it. One that cannot tries nearer.
+_SPREADS = 0.2 * 0.25 ** np.arange(12)
+
+
+class Density:
+    """Its results depend on the point alone: never on the clock, the thread or earlier calls. So a seed repeats."""
+
+    def __init__(self, host: Host, unknowns: Unknowns) -> None:
+        self._host, self._unknowns = host, unknowns
+        self.support = Support(unknowns.bounds)
+        self._start = self.support.unconstrained(unknowns.start)
+        self._traced = functools.cache(self._trace)
+        self._tracing = threading.Lock()
+        self.facts: Facts = self._traced(Mode.UNMASKED).facts
+        if not self._traced(Mode.UNMASKED).graph.parallel:  # so that it compiles while the sampler loads
+            steady_plan_for(self._traced(Mode.UNMASKED).graph)
+
+    def _trace(self, mode: Mode) -> ConcreteFunction:
+        work = self._host.function.derived(Unconstrained, Asked(with_gradient, (self._unknowns.names,), mode=mode))
+        return self._host.plan(work, [spec_of(self._start), spec_of(self.support.table)])
+
+    def _plan(self, mode: Mode, check: Callable[[], None]) -> Plan:
+        with self._tracing:
+            concrete = self._traced(mode)
+        routine: Routine | None = routine_for(concrete.bound) if concrete.graph.parallel else None
+        while (routine := routine or steady_plan_for(concrete.graph).routine(TIME_SLICE_S)) is None:
+            check()
+        return Plan(self._host, concrete, routine, check)
+
+    def for_one_thread(self, check: Callable[[], None], strictly: bool = False) -> LogDensity:
+        """`check` may hold a call up, or end it. Unless `strictly`, a point where the function fails has no density."""
+        plan, table = self._plan(Mode.UNMASKED, check), self.support.table
+        masked = functools.cache(lambda: self._plan(Mode.MASKED, check))
+
+        def log_density(z: Array) -> tuple[float, Array]:
+            try:
+                found, gradient = plan(z, table)
+                if math.isnan(value := float(found)):
+                    found, gradient = masked()(z, table)
+                    value = -math.inf if math.isnan(found) else float(found)
+            except InvalidArgumentError:
+                if strictly:
+                    raise
+                return -math.inf, np.zeros_like(z)
+            return value, gradient
+
+        return log_density
+
+    def starts(self, count: int, random: np.random.Generator) -> list[Array]:
+        """Points around the request's start, apart so that chains which never meet show it in `r_hat`."""
+        if self.for_one_thread(pause, strictly=True)(self._start)[0] == -math.inf:
+            raise BadStartError("the log density or its gradient is not finite at the start.")
+        log_density = self.for_one_thread(pause)
+        return [self._near_start(log_density, random) for _ in range(count)]
+
+    def _near_start(self, log_density: LogDensity, random: np.random.Generator) -> Array:
+        sizes = np.where(self.support.sides, 1, np.minimum(self._unknowns.typical, 1))
+        flat = None
+        for spread in _SPREADS:
+            z: Array = self._start + spread * sizes * random.uniform(-1, 1, len(sizes))
+            value, gradient = log_density(z)
+            if value > -math.inf:
+                if gradient.all():  # nutpie takes its first scales from the gradient
+                    return z
+                flat = gradient == 0
+        if flat is None:
+            raise InvalidArgumentError(
+                "the log density is finite at the start, but nowhere near it; give the support in 'lower' and 'upper'."
+            )
+        raise InvalidArgumentError(
+            f"the log density is flat in {self._unknowns.layout.listed(flat)} around the start; give a prior that is "
+            "not flat, or both bounds in 'lower' and 'upper'."
+        )
