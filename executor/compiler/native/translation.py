@@ -71,7 +71,7 @@ class Translator:
     def translate(self, graph: Graph, is_body: bool = False) -> NativeProgram:
         graph = optimistic(graph) if self._hopeful else graph
         if self._fusion_limit is None:  # it takes memory, so later tries do without
-            graph = products_after_loops(graph)
+            graph = products_after_loops(graph, runnable)
         large = any(spec.large for step in graph.steps for spec in step.bound.outputs)
         fusion_limit = self._fusion_limit or (_FUSION_LIMIT_LARGE if large else _FUSION_LIMIT_SMALL)
         b = Builder(self._host, fusion_limit)

@@ -8,6 +8,7 @@ from plans import applied, native, run, traced, with_gradients
 
 from tapewire.executor.compiler.native.compilation import compiled
 from tapewire.executor.compiler.passes.loops.products import products_after_loops
+from tapewire.executor.compiler.passes.simplify import runnable
 from tapewire.executor.compiler.routines import plan_for
 from tapewire.executor.ir.graph_ops import SCAN, bind_scan
 from tapewire.executor.ops.notation import op
@@ -23,7 +24,7 @@ def summing(step, left=LEFT, right=RIGHT):
 
 
 def is_rewritten(graph):
-    return products_after_loops(plan_for(graph).graph) is not plan_for(graph).graph
+    return products_after_loops(plan_for(graph).graph, runnable) is not plan_for(graph).graph
 
 
 @pytest.mark.parametrize(("flip_a", "flip_b"), list(itertools.product([False, True], repeat=2)))

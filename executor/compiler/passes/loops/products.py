@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tapewire.executor.compiler.passes.simplify import runnable
+from tapewire.executor.compiler.passes.loops.tidying import Simplify
 from tapewire.executor.ir.graph import Graph, Step, Tracer
 from tapewire.executor.ir.graph_ops import SCAN, Loop, bind_call, loop_of
 from tapewire.executor.ops.binding import bind_op
@@ -29,7 +29,7 @@ class _Sum(NamedTuple):
     checks: Sequence[Step]
 
 
-def products_after_loops(graph: Graph) -> Graph:
+def products_after_loops(graph: Graph, runnable: Simplify) -> Graph:
     """Takes a runnable graph, and gives one."""
     steps = [step._replace(bound=_rewritten(step.bound)) if step.bound.op is SCAN else step for step in graph.steps]
     if all(new.bound is old.bound for new, old in zip(steps, graph.steps, strict=True)):
