@@ -114,7 +114,7 @@ class Chains:
             draws=request.draws,
             tune=request.warmup,
             chains=request.chains,
-            cores=min(request.chains, self._host.cores),
+            cores=min(request.chains, self._host.cores) if self._density.suits_threads else 1,
             seed=seed,
             save_warmup=False,
             progress_bar=False,

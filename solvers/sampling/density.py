@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -26,6 +27,8 @@ LogDensity: TypeAlias = Callable[[Array], tuple[float, Array]]
 
 # Chains start this far from the request's start at most, relative to it. One that cannot tries nearer.
 _SPREADS = 0.2 * 0.25 ** np.arange(12)
+# Threads that make shorter calls than this only wait for each other's hold on the GIL.
+_LONG_CALL_S = 40e-6
 
 
 class Density:
@@ -37,6 +40,8 @@ class Density:
         self._start = self.support.unconstrained(unknowns.start)
         self._traced = functools.cache(self._trace)
         self._tracing = threading.Lock()
+        # `starts` finds it out. It changes no result.
+        self.suits_threads = False
         self.facts: Facts = self._traced(Mode.UNMASKED).facts
         if not self._traced(Mode.UNMASKED).graph.parallel:  # so that it compiles while the sampler loads
             steady_plan_for(self._traced(Mode.UNMASKED).graph)
@@ -51,7 +56,9 @@ class Density:
         routine: Routine | None = routine_for(concrete.bound) if concrete.graph.parallel else None
         while (routine := routine or steady_plan_for(concrete.graph).routine(TIME_SLICE_S)) is None:
             check()
-        return Plan(self._host, concrete, routine, check)
+        plan = Plan(self._host, concrete, routine, check)
+        plan.may_keep_gil = not self.suits_threads
+        return plan
 
     def for_one_thread(self, check: Callable[[], None], strictly: bool = False) -> LogDensity:
         """`check` may hold a call up, or end it. Unless `strictly`, a point where the function fails has no density."""
@@ -77,7 +84,13 @@ class Density:
         if self.for_one_thread(pause, strictly=True)(self._start)[0] == -math.inf:
             raise BadStartError("the log density or its gradient is not finite at the start.")
         log_density = self.for_one_thread(pause)
-        return [self._near_start(log_density, random) for _ in range(count)]
+        points, shortest_s = [], math.inf
+        for _ in range(count):
+            began = time.perf_counter()
+            points.append(self._near_start(log_density, random))
+            shortest_s = min(shortest_s, time.perf_counter() - began)
+        self.suits_threads = shortest_s > _LONG_CALL_S
+        return points
 
     def _near_start(self, log_density: LogDensity, random: np.random.Generator) -> Array:
         sizes = np.where(self.support.sides, 1, np.minimum(self._unknowns.typical, 1))
