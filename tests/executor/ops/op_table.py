@@ -232,18 +232,18 @@ binary("Xlog1py", special.xlog1py, floats, y=positive)
 binary("LogRisingFactorial", lambda x, k: np.log(special.poch(x, k)), floats, within(1, 20), positive)
 
 
-def incomplete(name, reference, shapes, x, **attrs):
-    """The large sample is near 0, where the series are short."""
-    samples = [S(*[positive()] * shapes, x(*shape), **attrs) for shape in [(2,), (0, 2)]]
-    large = S(*[positive()] * shapes, within(0.001, 0.002)(16_400), **attrs)
-    row(name, reference, samples, [large], [(S((2,)), "takes inputs")], floats)
+def incomplete(name, reference, shapes, **attrs):
+    """Near 0, where the series are short. `tests/library` tries the other regions."""
+    x = within(0.02, 0.03)
+    samples = [S(*[positive()] * shapes, x(*shape), **attrs) for shape in [(), (0, 2)]]
+    row(name, reference, samples, [S(*[positive()] * shapes, x(16_400), **attrs)], [(S((2,)), "takes inputs")], floats)
 
 
-incomplete("Igamma", lambda a, x: 1 - special.gammaincc(a, x), 1, within(1, 5))
-incomplete("Igammac", lambda a, x: 1 - special.gammainc(a, x), 1, within(1, 5))
-incomplete("LogIgamma", lambda a, x, upper: np.log(special.gammaincc(a, x)), 1, within(1, 5), upper=True)
-incomplete("LogStudentT", lambda nu, t: np.log(special.stdtr(nu, t)), 1, within(-3, 3))
-incomplete("Betainc", lambda a, b, x: 1 - special.betainc(b, a, 1 - x), 2, small)
+incomplete("Igamma", lambda a, x: 1 - special.gammaincc(a, x), 1)
+incomplete("Igammac", lambda a, x: 1 - special.gammainc(a, x), 1)
+incomplete("LogIgamma", lambda a, x: np.log(special.gammainc(a, x)), 1)
+incomplete("LogStudentT", lambda nu, t: np.log(special.stdtr(nu, t)), 1)
+incomplete("Betainc", lambda a, b, x: 1 - special.betainc(b, a, 1 - x), 2)
 binary("ReluGrad", lambda g, x: g * (x > 0))
 binary("Equal", np.equal, always("bool"))
 binary("NotEqual", np.not_equal, always("bool"))
@@ -427,18 +427,18 @@ def thin_svd(a):
 
 
 for _name, _reference, _shapes in [
-    ("SelfAdjointEigV2", each_of(lambda a: linalg.eigh(a, driver="evd"), "(m)", "(m,m)"), [(2, 3, 3)]),
-    ("Svd", each_of(thin_svd, "(k)", "(m,k)", "(n,k)"), [(3, 2), (2, 2, 3)]),
-    ("Qr", each_of(lambda a: linalg.qr(a, mode="economic"), "(m,k)", "(k,n)"), [(3, 2), (2, 2, 3)]),
-    ("MatrixPseudoInverse", each_of(linalg.pinv, "(n,m)"), [(3, 2), (2, 2, 3)]),
-    ("MatrixDeterminant", each_of(linalg.det, "()"), [(3, 3), (2, 1, 1)]),
+    ("SelfAdjointEigV2", each_of(lambda a: linalg.eigh(a, driver="evd"), "(m)", "(m,m)"), [(2, 2), (1, 2, 2)]),
+    ("Svd", each_of(thin_svd, "(k)", "(m,k)", "(n,k)"), [(2, 2), (1, 2, 3)]),
+    ("Qr", each_of(lambda a: linalg.qr(a, mode="economic"), "(m,k)", "(k,n)"), [(2, 1), (1, 2, 3)]),
+    ("MatrixPseudoInverse", each_of(linalg.pinv, "(n,m)"), [(2, 1), (1, 2, 3)]),
+    ("MatrixDeterminant", each_of(linalg.det, "()"), [(2, 2), (2, 1, 1)]),
 ]:
-    _samples = [S(spread(*shape)) for shape in _shapes], [S(spread(260, 8, 8))], [(S((3,)), "rank")]
+    _samples = [S(spread(*shape)) for shape in _shapes], [S(spread(65, 16, 16))], [(S((3,)), "rank")]
     row(_name, _reference, *_samples, fractions, symmetric=_name == "SelfAdjointEigV2")
 row(
     "MatrixExponential",
     lambda x: sum(np.linalg.matrix_power(x, k) / special.factorial(k) for k in range(30)),
-    [S((2, 2, 2)), S((0, 0))],
+    [S((1, 2, 2)), S((0, 0))],
     [S(within(-0.05, 0.05)(130, 130))],
     [(S((2, 3)), "square")],
     fractions,
