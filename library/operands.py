@@ -7,7 +7,7 @@ import numpy as np
 
 from tapewire.executor.ops.notation import Operand, constant, first_tensor, op, packed
 from tapewire.library.static import static, whole
-from tapewire.wire.dtypes import FLOAT64, INT64, DType
+from tapewire.wire.dtypes import FLOAT64, INT64, Array, DType
 from tapewire.wire.errors import InvalidArgumentError, shown
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -97,6 +97,10 @@ def integers(value: Any, what: str, least: int | None = None) -> list[int]:
     """A single one will do."""
     found = whole(value, what)
     return [integer(item, what, least) for item in (found if isinstance(found, list) else [found])]
+
+
+def whole_array(value: Any, what: str) -> Array:
+    return np.asarray(whole(static(value, what), what), INT64)
 
 
 def number(value: Any, what: str) -> float:

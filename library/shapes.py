@@ -24,6 +24,7 @@ from tapewire.library.operands import (
     select,
     tensor,
     tensors,
+    whole_array,
     widened,
 )
 from tapewire.library.registry import subject
@@ -123,7 +124,7 @@ def tile(x: Any, reps: Sizes) -> Any:
 def repeat(x: Any, repeats: Sizes, axis: int | None = None) -> Any:
     """Each element, repeated in its place: all equally often, or each by its own count."""
     x, axis = flat_or_along(x, axis)
-    counts, size = np.ravel(whole(repeats, "a count of repeats")), x.shape[axis]
+    counts, size = whole_array(repeats, "a count of repeats").ravel(), x.shape[axis]
     if counts.size not in (1, size) or (counts < 0).any():
         raise InvalidArgumentError(f"repeats must be 1 or {size} counts from 0 up, but it is {shown(counts.tolist())}.")
     if counts.size == 1:
@@ -166,7 +167,7 @@ def pad(x: Any, pad_width: Sizes, mode: str = "constant", constant_values: Any =
 
     The mode may also be 'edge', 'wrap', 'reflect' or 'symmetric'.
     """
-    x, given = tensor(x), np.asarray(whole(pad_width, "pad_width"))
+    x, given = tensor(x), whole_array(pad_width, "pad_width")
     if given.shape not in [(), (1,), (2,), (1, 1), (1, 2), (x.ndim, 1), (x.ndim, 2)] or (given < 0).any():
         raise InvalidArgumentError(
             f"pad_width must be a width from 0 up, a pair, or {x.ndim} pairs, but it is {shown(given.tolist())}."

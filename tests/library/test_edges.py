@@ -132,6 +132,7 @@ sum(special + tails) + det(M) + sum(expm(M)) + sum(qr(M[:, :2])[0]) + sum(qr(M[:
         ("sort(v, 1)", "axis range"),
         ("repeat(v, [1, 2])", "3 counts"),
         ("pad(v, 1, 'mirror')", "reflect mirror"),
+        ("pad(v, None)", "pad_width number"),
         ("bincount(v - 2)", "-1"),
         ("interp(1, v, [1, 2])", "[3] [2]"),
         ("cross(v, [1, 2])", "3 2"),
