@@ -215,3 +215,13 @@ def test_a_file_of_version_1_still_opens(caller):
     found = answer(caller.post("/functions/outer/grad", inputs={"x": 5}, wrt=["x"]))
     assert found == {"value": 2 * 5 * (2 + 3), "gradients": {"x": 42}}
     assert call(caller, "inner", 1)[0]["value"] == 101
+
+
+def test_a_file_of_version_1_with_loops_solvers_and_a_tangent_still_opens(caller):
+    """`model` sums three halvings of x, which an `ode` gives, and adds its square root and a normal log density."""
+    answer(put(caller, (Path(__file__).parent / "data/version-1-language.safetensors").read_bytes()))
+    found = answer(caller.post("/functions/model/grad", inputs={"x": 9}, wrt="x"))
+    assert found["value"] == pytest.approx(9 * 7 / 8 + 3 - 25 / 2 - np.log(2 * np.pi) / 2)
+    assert found["gradients"]["x"] == pytest.approx(7 / 8 + 1 / 6 - 5)
+    assert answer(caller.post("/functions/ruled/grad", inputs={"x": 9}, wrt="x"))["gradients"] == {"x": 7}
+    assert answer(caller.get("/functions/ruled"))["checkpoint"]
