@@ -17,7 +17,7 @@ from tapewire.wire.commands import Body
 from tapewire.wire.dtypes import DTYPES, NAMES, Array
 from tapewire.wire.errors import InvalidArgumentError
 from tapewire.wire.json.parsing import parse
-from tapewire.wire.replies import Fetched
+from tapewire.wire.replies import Fetched, Progress
 
 MEDIA_TYPE = "application/x-tapewire-frame"
 Bytes: TypeAlias = bytes | memoryview
@@ -32,13 +32,18 @@ _PADDING = [bytes(-length % 16) for length in range(16)]
 class Envelope(Body):
     """A stream's frames run once each, in the order of `seq`, however they arrive and however often.
 
-    A sender has the answers to all frames before `ack`, so the service may forget them.
+    A sender has the answers to all frames before `ack`, so the service may forget them. An envelope alone, with
+    `progress` or `stop`, is about frame `seq`, and is answered at once with that frame's progress. So every message
+    has one answer, which a cluster's front end counts on, and reports cannot pile up for a slow reader.
     """
 
     stream: Annotated[str, msgspec.Meta(max_length=128)]
     seq: Annotated[int, msgspec.Meta(ge=0)]
     ack: Annotated[int, msgspec.Meta(ge=0)] = 0
     timeout_s: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    progress: bool = False
+    # Ends the wait for the frame's results, as its `timeout_s` would.
+    stop: bool = False
 
 
 class Answer(msgspec.Struct, omit_defaults=True):
@@ -47,6 +52,8 @@ class Answer(msgspec.Struct, omit_defaults=True):
     seq: int
     results: list[Any] = msgspec.field(default_factory=list)
     problem: dict[str, Any] | None = None
+    # Only for an envelope that asked: the latest report of each fit or sampler, by its command's index.
+    progress: dict[int, Progress] | None = None
 
 
 def pieces(parts: Sequence[Bytes]) -> list[Bytes]:

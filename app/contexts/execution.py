@@ -1,6 +1,7 @@
 """One request's commands on their way through a context."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections import deque
@@ -30,7 +31,7 @@ from tapewire.wire import commands
 from tapewire.wire.dtypes import DTYPES, Array, checked_shape
 from tapewire.wire.errors import InternalError, InvalidArgumentError, ResourceExhaustedError, TapewireError
 from tapewire.wire.json.literals import read_bytes
-from tapewire.wire.replies import Done, Fetched, TensorInfo
+from tapewire.wire.replies import Done, Fetched, Progress, TensorInfo
 
 _log = logging.getLogger("tapewire")
 _DONE = Done()
@@ -66,6 +67,8 @@ class Execution:
         self.request = request
         self.results: list[Any] = []
         self.waits: list[Wait] = []
+        # The latest report of each fit or sampler, by its command's index.
+        self.progress: dict[int, Progress] = {}
         # The first command to be refused or to fail, and how many commands stand.
         self.error: TapewireError | None = None
         self.error_index = 0
@@ -217,7 +220,8 @@ class Execution:
                 answer = Answer(evaluations.start(context, self.interpreter.names, command))
                 self.waits.append(Delivery(index, answer, lambda reply: self._replace_result(index, reply)))
             case commands.Estimation():
-                answer = Answer(solving.start(context, self.interpreter.names, command, self.lane))
+                listener = functools.partial(self.progress.__setitem__, index)
+                answer = Answer(solving.start(context, self.interpreter.names, command, self.lane, listener))
                 self.waits.append(Delivery(index, answer, lambda reply: self._replace_result(index, reply)))
             case commands.Lane():
                 self.use_lane(self.scope.lane_named(command.name))

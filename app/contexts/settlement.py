@@ -29,14 +29,22 @@ class Settlement:
         self.outcome: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         self._actor, self._execution, self._answer = actor, execution, answer
         self._timer: asyncio.TimerHandle | None = None
-        self._ended = False
+        self._begun = self._ended = False
+        self.progress = execution.progress
         actor.requests += 1
         if accepted is None:
             self._begin(None)
         else:
             accepted.add_done_callback(self._begin)
 
+    def time_out(self) -> None:
+        """Now, or as soon as the commands are accepted."""
+        self._execution.request.timeout_s = 0
+        if self._begun and not self._ended:
+            self._end(timed_out(0))
+
     def _begin(self, accepted: asyncio.Future[None] | None) -> None:
+        self._begun = True
         if accepted is not None and (error := accepted.exception()) is not None:
             self._end(error)
             return

@@ -71,15 +71,26 @@ def _solved(
     run: Invocation,
 ) -> Stages[Any]:
     require_readable("an input", *(x.spec for x in run.inputs))
-    yield from run.inputs_at(range(len(run.inputs)))
     driver = next(driver for kind, driver in _DRIVERS.items() if isinstance(command, kind))
-    solve = Solve(context, function, run.inputs, listener)
+    # A cancel may come before the task has begun, as it does in the same batch.
+    cancelled = threading.Event()
+    context.solves[cancelled] = owner
+
+    async def unless_cancelled() -> Any:
+        if cancelled.is_set():
+            raise CancelledError("it was cancelled before it began.")
+        solve = Solve(context, function, run.inputs, listener)
+        return await solve.run(functools.partial(driver, solve, command), owner)
+
     try:
-        return (yield from run.task(solve.run(functools.partial(driver, solve, command), owner)))
+        yield from run.inputs_at(range(len(run.inputs)))
+        return (yield from run.task(unless_cancelled()))
     except BadStartError as error:
         wrt = [*command.wrt, *getattr(command, "random", ())]
         why = yield from evaluations.what_is_not_finite(function, wrt, run)
         raise InvalidArgumentError(f"{error.detail} {why} Give a start where they are finite.") from None
+    finally:
+        del context.solves[cancelled]
 
 
 class Solve:
@@ -110,8 +121,11 @@ class Solve:
         try:
             async with background_tasks() as tasks:  # which waits for the thread, even if this is cancelled
                 work = anyio.to_thread.run_sync(self._drive, driver, turns.cores, limiter=anyio.CapacityLimiter(1))
+                outcome = submit(tasks, work, "solve")
+                # If this is cancelled, nobody takes the driver's error, and asyncio would log that.
+                outcome.add_done_callback(lambda _: outcome.cancelled() or outcome.exception())
                 try:
-                    return await asyncio.shield(submit(tasks, work, "solve"))
+                    return await asyncio.shield(outcome)
                 finally:
                     self._stopped.set()
         finally:

@@ -44,6 +44,8 @@ class _Stream:
         self.acknowledged = 0
         self.answers: dict[int, bytes | asyncio.Future[bytes]] = {}
         self.turns: dict[int, asyncio.Event] = {}
+        # The frames that have had their turn, and whose results are awaited.
+        self.unsettled: dict[int, Settlement] = {}
 
     def advance(self) -> None:
         self.next_seq += 1
@@ -97,6 +99,8 @@ class Streams:
         if not parts:
             raise InvalidArgumentError("a frame holds an envelope and a batch, but this has no parts.")
         envelope = frames.read_envelope(parts[0])
+        if envelope.progress or envelope.stop:
+            return self._about(envelope, len(parts))
         try:
             seq, stream = envelope.seq, self._streams[envelope.stream]
         except KeyError:
@@ -137,6 +141,17 @@ class Streams:
             stream.answers[seq] = submit(self._actor.context.tasks, in_turn)
         return stream.answers[seq]
 
+    def _about(self, envelope: frames.Envelope, part_count: int) -> bytes:
+        """A frame that has not begun, or has ended, has no progress and nothing to stop."""
+        seq, stream = envelope.seq, self._streams.get(envelope.stream)
+        if part_count > 1:
+            cause = "'progress' and 'stop' are about a frame that was sent before, so their envelope comes alone."
+            return _problem(seq, InvalidArgumentError(cause))
+        settlement = stream.unsettled.get(seq) if stream else None
+        if settlement and envelope.stop:
+            settlement.time_out()
+        return frames.pack_answer(frames.Answer(seq, progress=settlement.progress if settlement else {}))
+
     async def _in_turn(self, stream: _Stream, seq: int, execution: Execution, undecoded: bytes | None) -> bytes:
         try:
             if undecoded is not None:
@@ -163,12 +178,16 @@ class Streams:
         self, stream: _Stream, seq: int, execution: Execution, accepted: asyncio.Future[None] | None
     ) -> asyncio.Future[bytes]:
         def answer(error: TapewireError | None) -> bytes:
+            stream.unsettled.pop(seq, None)
             if error is None:
                 return self._kept.add(stream, seq, _answer(seq, execution))
             execution.close()
             return self._kept.add(stream, seq, _problem(seq, error))
 
-        return Settlement(self._actor, execution, accepted, answer).outcome
+        settlement = Settlement(self._actor, execution, accepted, answer)
+        if not settlement.outcome.done():
+            stream.unsettled[seq] = settlement
+        return settlement.outcome
 
 
 def _commands(text: bytes) -> Any:
