@@ -9,14 +9,15 @@ async with tw.connect(url) as ctx:
     print(await tape.gradient(y, x))
 
 `connection` opens a `Context`. An op on a `Tensor` goes to `dispatch/`, which checks it and buffers its command, and
-a read has `transport/` deliver the buffer. `tape`, `tracing/`, `transforms/` and `optimizers/` build on those, in that
-order. Of the service, the client imports only the op table, the library, the formula language and `wire/`, unless it
+a read has `transport/` deliver the buffer. `tape`, `tracing/`, `transforms/`, `optimizers/` and `estimation/` build on
+those. Of the service, the client imports only the op table, the library, the formula language and `wire/`, unless it
 embeds one.
 """
 
 from tapewire.client import functions, ops
 from tapewire.client.connection import connect, connect_blocking
 from tapewire.client.context import Context
+from tapewire.client.estimation.results import Estimates, Posterior
 from tapewire.client.functions import *  # noqa: F403
 from tapewire.client.functions import float as float
 from tapewire.client.functions import int as int
@@ -50,14 +51,15 @@ from tapewire.wire.errors import (
     UnavailableError,
     UnimplementedError,
 )
+from tapewire.wire.replies import Progress
 
 __all__ = [
     "SGD", "AbortedError", "Adam", "AlreadyExistsError", "CancelledError", "Context", "DataLossError",
-    "DeadlineExceededError", "FailedPreconditionError", "Function", "InternalError", "InvalidArgumentError",
-    "Momentum", "NetworkError", "NotFoundError", "PermissionDeniedError", "ResourceExhaustedError", "Tape",
-    "TapewireError", "Tensor", "UnauthenticatedError", "UnavailableError", "UnimplementedError", "Variable",
-    "all_reduce", "checkpoint", "cond", "connect", "connect_blocking", "custom_gradient", "custom_jvp", "grad",
-    "hessian", "integrate", "jacfwd", "jacrev", "jvp", "minimize", "ode", "ops", "replicate", "root", "scan", "shards",
-    "value_and_grad", "vjp", "vmap", "while_loop",
+    "DeadlineExceededError", "Estimates", "FailedPreconditionError", "Function", "InternalError",
+    "InvalidArgumentError", "Momentum", "NetworkError", "NotFoundError", "PermissionDeniedError", "Posterior",
+    "Progress", "ResourceExhaustedError", "Tape", "TapewireError", "Tensor", "UnauthenticatedError", "UnavailableError",
+    "UnimplementedError", "Variable", "all_reduce", "checkpoint", "cond", "connect", "connect_blocking",
+    "custom_gradient", "custom_jvp", "grad", "hessian", "integrate", "jacfwd", "jacrev", "jvp", "minimize", "ode",
+    "ops", "replicate", "root", "scan", "shards", "value_and_grad", "vjp", "vmap", "while_loop",
 ]  # fmt: skip
 __all__ += functions.__all__

@@ -1,13 +1,14 @@
 """The object that `connect` gives."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack, cast
 
 import httpx
 import msgspec
 import numpy as np
 
 from tapewire.client.dispatch.session import Session
+from tapewire.client.estimation.requests import Model, Options, estimate
 from tapewire.client.replicas import shard
 from tapewire.client.tape import Tape
 from tapewire.client.tensor import Tensor, Variable
@@ -125,6 +126,60 @@ class Context:
         if isinstance(value, np.ndarray | np.generic | float | list):
             value = self.tensor(value)
         return value.astype("float64") if isinstance(value, Tensor) and value._spec.is_float else value
+
+    def fit(
+        self,
+        model: Model,
+        start: Mapping[str, Any],
+        data: Any = None,
+        *,
+        max_iterations: int | None = None,
+        **options: Unpack[Options],
+    ) -> Any:
+        """Waits for the `Estimates` that make the sum of the squares of the model's residuals least.
+
+        The model is a formula, or a function that takes its names as keywords. `start` maps the unknowns to their
+        starts, and `data` the other names to their values; a data frame will do. The options are `lower` and `upper`
+        (bounds by name), `report` (statements of a formula), `progress` (a function that takes each `Progress`) and
+        `timeout_s`. If the wait is interrupted, the work ends.
+        """
+        return estimate(self._session, commands.Fit, model, start, data, options, max_iterations=max_iterations)
+
+    def minimize(
+        self,
+        model: Model,
+        start: Mapping[str, Any],
+        data: Any = None,
+        *,
+        errors: bool = False,
+        random: Sequence[str] = (),
+        max_iterations: int | None = None,
+        **options: Unpack[Options],
+    ) -> Any:
+        """Waits for the `Estimates` that make a scalar model least. The arguments are as for `fit`.
+
+        For `errors`, and for `random` (unknowns to integrate out), the model must be a negative log-likelihood.
+        """
+        own = {"errors": errors, "random": random, "max_iterations": max_iterations}
+        return estimate(self._session, commands.Minimize, model, start, data, options, **own)
+
+    def sample(
+        self,
+        model: Model,
+        start: Mapping[str, Any],
+        data: Any = None,
+        *,
+        chains: int = 4,
+        warmup: int = 1000,
+        draws: int = 1000,
+        target_accept: float = 0.8,
+        seed: int | None = None,
+        keep_draws: bool = True,
+        **options: Unpack[Options],
+    ) -> Any:
+        """Waits for the `Posterior` whose log density is the model, by NUTS. The arguments are as for `fit`."""
+        own = {"chains": chains, "warmup": warmup, "draws": draws, "target_accept": target_accept, "seed": seed}
+        return estimate(self._session, commands.Sample, model, start, data, options, keep_draws=keep_draws, **own)
 
     def read(self, tensors: Any, timeout_s: float | None = None) -> Any:
         """Waits for a tuple, list or dict of tensors in one round trip, and gives the same with arrays."""

@@ -48,6 +48,7 @@ REFERENCE_GROUPS = {
         *("vmap", "custom_jvp", "checkpoint"),
     ],
     "Solving equations": ["ode", "root", "minimize", "integrate"],
+    "Fitting and sampling": ["Estimates", "Posterior", "Progress"],
     "Training": ["SGD", "Momentum", "Adam"],
     "Working across replicas": ["replicate", "all_reduce", "shards"],
 }

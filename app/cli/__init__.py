@@ -7,7 +7,12 @@ from collections.abc import Sequence
 
 from tapewire.app.blas import limit_blas_threads
 
-_COMMANDS = {"serve": "start the service", "grad": "print a formula's value and gradients"}
+_COMMANDS = {
+    "serve": "start the service",
+    "grad": "print a formula's value and gradients",
+    "fit": "fit a formula to a CSV file, and print estimates with errors",
+    "sample": "draw from a formula's posterior, and print a summary",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -19,14 +19,18 @@ def ask(path: str, body: bytes, url: str | None, api_key: str) -> bytes:
     if reply.is_success and media_type == "application/json":
         return reply.content
     if reply.status_code == 401:
-        fault = "does not know that key" if api_key else "needs a key"
-        raise UnauthenticatedError(f"the service {fault}; give one as --api-key or TAPEWIRE_API_KEY.")
+        raise key_refused(api_key)
     if error := from_reply(reply.status_code, reply.content):
         raise error
     raise UnavailableError(f"{_shown(reply.url)} answered {reply.status_code}, and not as Tapewire does; check --url.")
 
 
-def _remote(url: str, api_key: str, path: str, body: bytes) -> httpx.Response:
+def key_refused(api_key: str) -> UnauthenticatedError:
+    fault = "does not know that key" if api_key else "needs a key"
+    return UnauthenticatedError(f"the service {fault}; give one as --api-key or TAPEWIRE_API_KEY.")
+
+
+def checked_url(url: str, api_key: str, path: str = "") -> httpx.URL:
     if not re.fullmatch("[!-~]*", api_key):
         raise InvalidArgumentError("--api-key must be printable ASCII with no space.")
     try:
@@ -35,6 +39,11 @@ def _remote(url: str, api_key: str, path: str, body: bytes) -> httpx.Response:
         target = httpx.URL()
     if target.scheme not in ("http", "https") or not target.host or (target.port or 0) > 65_535:
         raise InvalidArgumentError("--url must be like http://127.0.0.1:8000.")
+    return target
+
+
+def _remote(url: str, api_key: str, path: str, body: bytes) -> httpx.Response:
+    target = checked_url(url, api_key, path)
     headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
     timeout = httpx.Timeout(None, connect=_CONNECT_S)
     try:

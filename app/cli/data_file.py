@@ -5,8 +5,10 @@ import contextlib
 import dataclasses
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from tapewire.frontends.formula.syntax import CONSTANTS
 from tapewire.wire.csv.layout import find_layout
@@ -51,9 +53,16 @@ def _line_from(lowest: int) -> Callable[[str], int]:
 
 
 class DataFile:
-    """A file's columns by name. Its faults are reported with the flags that settle them."""
+    """A file's columns by name. Its faults are reported with the flags that settle them.
 
-    def __init__(self, path: str, flags: argparse.Namespace) -> None:
+    A column among the `groups` holds labels, as text or as numbers. It is read as codes from 0, and has `levels`.
+    """
+
+    def __init__(self, path: str, flags: argparse.Namespace, groups: Collection[str] = ()) -> None:
+        self.levels: dict[str, list[str]] = {}
+        # The groups whose labels are numbers other than their codes.
+        self.renumbered: list[str] = []
+        self._groups, self._codes_any_text = groups, flags.text == "codes"
         self.title = "standard input" if path == "-" else path
         self._dtype = flags.dtype and DTYPES[flags.dtype]
         self._options = CsvOptions(
@@ -64,7 +73,7 @@ class DataFile:
             last_line=flags.last_line,
             row_names=flags.row_names and flags.row_names == "true",
             missing=flags.missing,
-            text=flags.text,
+            text="codes" if groups else flags.text,
             needs_header=flags.names is None,
         )
         with self._reporting():
@@ -85,7 +94,7 @@ class DataFile:
     def has(self, name: str) -> bool:
         return bool(self._positions(name))
 
-    def read(self, names: Sequence[str], say: Callable[[str], None]) -> dict[str, Array]:
+    def read(self, names: Sequence[str], say: Callable[[str], None], nan_is_hole: bool = False) -> dict[str, Array]:
         if not names:
             return {}
         with self._reporting():
@@ -94,7 +103,41 @@ class DataFile:
         for note in self._notes(table, dict(zip(names, places, strict=True))):
             say(f"note: {self.title}: {note}.")
         columns = table.columns()
-        return {name: columns[place] for name, place in zip(names, places, strict=True)}
+        if nan_is_hole and self._options.missing != "nan":
+            kept = self._rows_without_nan({name: columns[i] for name, i in zip(names, places, strict=True)}, say)
+            columns = [column[kept] for column in columns]
+        return {
+            name: self._coded(name, columns[place], table.levels[place]) if name in self._groups else columns[place]
+            for name, place in zip(names, places, strict=True)
+        }
+
+    def _rows_without_nan(self, columns: Mapping[str, Array], say: Callable[[str], None]) -> Array:
+        """The reader takes a cell that says NaN for a number, but NumPy and MATLAB write a missing value so."""
+        holes = np.isnan(list(columns.values()))
+        kept = np.asarray(~holes.any(axis=0))
+        if kept.all():
+            return kept
+        if self._options.missing == "refuse" or not kept.any():
+            row = kept.argmin()
+            raise InvalidArgumentError(
+                f"{self.title}: row {row + 1} of the data has NaN in the column "
+                f"{shown(list(columns)[holes[:, row].argmax()])}; to leave such rows out, give --missing drop."
+            )
+        say(f"note: {self.title}: dropped {np.count_nonzero(~kept)} row(s) with NaN.")
+        return kept
+
+    def _coded(self, name: str, column: Array, texts: list[str] | None) -> Array:
+        """Only the labels of the rows that were kept have a code."""
+        if not np.isfinite(column).all():
+            row = np.isfinite(column).argmin() + 1
+            raise InvalidArgumentError(
+                f"{self.title}: row {row} of the data has no {shown(name)}; give --missing drop."
+            )
+        found, codes = np.unique(column, return_inverse=True)
+        self.levels[name] = [texts[int(x)] if texts else repr(x).removesuffix(".0") for x in found.tolist()]
+        if not texts and (codes != column).any():
+            self.renumbered.append(name)
+        return codes
 
     def _positions(self, name: str) -> list[int]:
         """By the heading as it stands, or else by the name or the id that an upload would give."""
@@ -109,7 +152,7 @@ class DataFile:
         if others:
             choices = " or ".join(self.names[i] for i in [position, *others][:4])
             raise InvalidArgumentError(f"{len(others) + 1} columns are called {shown(name)}; write {choices}.")
-        if self._layout.holds_text(position) and self._options.text != "codes":
+        if self._layout.holds_text(position) and not (self._codes_any_text or name in self._groups):
             first = next(row for row in self._layout.sample if row.cell(position))
             raise InvalidArgumentError(
                 f"line {first.number}, column {position + 1} ({shown(name)}): {shown(first.cell(position))} is not a "
@@ -141,7 +184,7 @@ class DataFile:
             lines = ", ".join(map(str, report.dropped_lines[:20])) + ", ..." * (report.dropped_count > 20)
             yield f"dropped {report.dropped_count} row(s) with holes, on line(s) {lines}"
         for name, place in places.items():
-            if levels := table.levels[place]:
+            if (levels := table.levels[place]) and name not in self._groups:
                 codes = ", ".join(f"{i} for {text!r}" for i, text in enumerate(levels))
                 yield f"the codes of {shown(name)} are {codes}"
 

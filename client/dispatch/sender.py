@@ -15,6 +15,7 @@ from tapewire.client.dispatch.blocking import BlockingCall, Finish, Outbox
 from tapewire.client.transport.channel import Channel
 from tapewire.wire import commands
 from tapewire.wire.errors import DeadlineExceededError
+from tapewire.wire.replies import Progress
 
 _CANCEL_AGAIN_S = 0.05
 _LOCK_POLL_S = 0.01
@@ -54,6 +55,21 @@ class Sender:
             return self._send(waiting, None, lambda sent: _finish(sent, then))
         grace_s = self.http.retries.grace_s
         return self._send(waiting, timeout_s, lambda sent: _finish_within(sent, then, timeout_s, grace_s))
+
+    def long_trip(
+        self,
+        command: commands.Estimation,
+        timeout_s: float | None,
+        listener: Callable[[Progress], object] | None,
+        then: Callable[[list[Any]], Any],
+    ) -> Any:
+        """A `round_trip` for work that reports its progress, and that ends if the caller stops waiting."""
+        follow, grace_s = self.channel.follow, self.http.retries.grace_s
+        if timeout_s is None:
+            return self._send([command], None, lambda sent: _finish(follow(sent, listener), then))
+        return self._send(
+            [command], timeout_s, lambda sent: _finish_within(follow(sent, listener), then, timeout_s, grace_s)
+        )
 
     def cancel(self, everything: bool) -> Any:
         """In order; and if that is held up, perhaps by the work to be cancelled, also past the frames before it."""
@@ -106,9 +122,10 @@ async def _finish(results: Awaitable[list[Any]], then: Callable[[list[Any]], Any
 
 
 async def _finish_within(
-    results: asyncio.Future[list[Any]], then: Callable[[list[Any]], Any], timeout_s: float, grace_s: float
+    results: Awaitable[list[Any]], then: Callable[[list[Any]], Any], timeout_s: float, grace_s: float
 ) -> Any:
     """The service keeps to `timeout_s` itself, but its answer may not get through."""
+    results = asyncio.ensure_future(results)
     try:
         await asyncio.wait_for(results, timeout_s + grace_s)
     except TimeoutError:

@@ -46,7 +46,7 @@ class _PlainHost(Host):
         raise UnknownValueError("only the service can check a value as it runs.")
 
 
-class _RemoteFormula(RemoteFunction):
+class RemoteFormula(RemoteFunction):
     """A formula that is defined on the service for as long as Python holds this. It captures nothing."""
 
     def __init__(self, session: Session, expr: str, params: Sequence[str]) -> None:
@@ -80,14 +80,10 @@ class FormulaFunction(Function):
     """Made by `Context.formula`."""
 
     def __init__(self, session: Session, expr: str, params: Sequence[str], bound: Mapping[str, Any]) -> None:
-        self._formula = formula = Formula(expr, [*params, *bound])
-        formula.called()
-        for node in formula.free_names():
-            if not formula.may_be_missing(node):
-                raise formula.undefined(node)
+        self._formula = formula = checked_formula(expr, [*params, *bound])
         self._params = params
         self._bound = {name: _bound(session, value) for name, value in bound.items()}
-        self._remote: _RemoteFormula | None = None
+        self._remote: RemoteFormula | None = None
         self._sketches: FIFOCache[tuple[Spec, ...], _Sketched] = FIFOCache(_SIGNATURES)
         fixed = {name: x.tensor if isinstance(x, _Argument) else x for name, x in self._bound.items()}
 
@@ -103,7 +99,7 @@ class FormulaFunction(Function):
         session, given = self._session, _named(self._params, args, kwargs) | self._bound
         arguments = _arguments(session, {name: given[name] for name in dict.fromkeys([*self._params, *self._bound])})
         specs = self._specs(arguments)
-        self._remote = self._remote or _RemoteFormula(session, self._formula.program.text, list(arguments))
+        self._remote = self._remote or RemoteFormula(session, self._formula.program.text, list(arguments))
         results = issue_call(session, "Call", [x.tensor for x in arguments.values()], specs, {"function": self._remote})
         # The service may know a condition that is not known here, and so give the scalar of one side as it is.
         return _one_or_all(
@@ -127,6 +123,16 @@ class FormulaFunction(Function):
         with self._session.lock:
             self._sketches[signature] = _Sketched(specs, values)
         return specs
+
+
+def checked_formula(expr: str, given: Sequence[str]) -> Formula:
+    """One that calls only what exists, and needs no names but those `given`."""
+    formula = Formula(expr, given)
+    formula.called()
+    for node in formula.free_names():
+        if not formula.may_be_missing(node):
+            raise formula.undefined(node)
+    return formula
 
 
 def _one_or_all(results: Sequence[Any]) -> Any:

@@ -9,9 +9,10 @@ import asyncio
 import contextlib
 import functools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import httpx
 import msgspec
 
 from tapewire.client.transport.http import HttpClient
@@ -30,6 +31,7 @@ from tapewire.wire.errors import (
     TapewireError,
     from_problem,
 )
+from tapewire.wire.replies import Progress
 
 # A WebSocket copies a frame several times over; HTTP streams it into its tensor.
 SOCKET_BYTES = 4 << 20
@@ -41,7 +43,7 @@ _PROBE_TICKS, _SILENT_TICKS = 2, 6
 # The service reads no probe once it owes this many answers. It still sends pings, every 20 s.
 _BACKLOG_FRAMES, _BACKLOG_SILENT_TICKS = 1024, 40
 _LONGEST_RECONNECT_PAUSE_S = 30.0
-_TURN_POLL_S = 0.1
+_TURN_POLL_S = _PROGRESS_POLL_S = 0.1
 _encode = msgspec.json.Encoder().encode
 
 
@@ -74,6 +76,8 @@ class Channel:
         # By sequence number: the futures of unanswered frames, and those frames that went by the socket.
         self._waiting: dict[int, asyncio.Future[list[Any]]] = {}
         self._on_socket: dict[int, RequestFrame] = {}
+        # The answers that are awaited to questions about frames, by the frames' numbers.
+        self._reports: dict[int, asyncio.Future[frames.Answer]] = {}
         self._has_had_socket = False
         self._opening = asyncio.Lock()
         self._bulk_slots = asyncio.Semaphore(2)
@@ -100,6 +104,47 @@ class Channel:
         else:
             self._start_post(frame)
         return future
+
+    async def follow(self, sent: asyncio.Future[list[Any]], listener: Callable[[Progress], object] | None) -> list[Any]:
+        """The results of a frame whose work is of use to nobody else, and so is stopped if this wait ends early."""
+        seq, last = next((seq for seq, future in self._waiting.items() if future is sent), None), None
+        if seq is None:
+            return await sent
+        try:
+            while listener is not None and not (await asyncio.wait([sent], timeout=_PROGRESS_POLL_S))[0]:
+                if (report := await self._progress(seq, sent)) not in (None, last):
+                    listener(last := report)
+            return await sent
+        finally:
+            sent.cancel()
+            if seq in self._waiting:
+                self._ask_about(seq, stop=True)
+
+    async def _progress(self, seq: int, sent: asyncio.Future[list[Any]]) -> Any:
+        """The latest report, or None. The question may be lost with a connection, and is then asked again."""
+        answer = self._reports[seq] = self._loop.create_future()
+        try:
+            self._ask_about(seq, progress=True)
+            await asyncio.wait([answer, sent], timeout=self.http.retries.grace_s, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            del self._reports[seq]
+        return next(iter((answer.result().progress or {}).values()), None) if answer.done() else None
+
+    def _ask_about(self, seq: int, progress: bool = False, stop: bool = False) -> None:
+        envelope = _encode(frames.Envelope(stream=self._stream, seq=seq, progress=progress, stop=stop))
+
+        async def post() -> None:
+            with contextlib.suppress(TapewireError, httpx.RequestError, OSError):
+                self._note_progress(await self._post_once(seq, [envelope], None))
+
+        if self.socket is None:
+            self.tasks.start(post)
+        else:
+            self.socket.send(frames.pack([envelope]))
+
+    def _note_progress(self, answer: frames.Answer) -> None:
+        if (awaited := self._reports.get(answer.seq)) is not None and not awaited.done():
+            awaited.set_result(answer)
 
     async def close(self) -> None:
         self.fail(closed_error())
@@ -206,6 +251,8 @@ class Channel:
         answer = frames.unpack_answer(message)
         if answer.seq < 0:  # the service could not tell which frame it refused; over HTTP it can
             self._resend()
+        elif answer.progress is not None:
+            self._note_progress(answer)
         elif (frame := self._on_socket.pop(answer.seq, None)) is not None:
             if _needs_retry(answer):
                 self._start_post(frame)

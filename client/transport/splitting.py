@@ -8,7 +8,7 @@ import msgspec
 from tapewire.wire.frames import Bytes
 
 # The commands whose results a frame's answer holds. The client puts them last.
-_WAITING = ("read", "sync", "cancel", "check")
+_WAITING = ("read", "sync", "cancel", "check", "fit", "minimize", "sample")
 
 
 class _Batch(msgspec.Struct):

@@ -1,5 +1,6 @@
 """Two front ends of one cluster, over Dask's TLS, behave as one service."""
 
+import asyncio
 import io
 import shutil
 from collections import Counter
@@ -193,3 +194,16 @@ async def test_the_client_works(one, transport):
         with ctx.tape(x) as tape:
             y = tw.sum(x**3)
         np.testing.assert_allclose(await tape.gradient(y, x), 3 * values**2)
+
+
+async def test_a_search_reports_its_progress_and_is_cancelled_through_a_front_end(one):
+    valley = "sum(100 * (x[1:] - x[:-1]^2)^2 + (1 - x[:-1])^2)"
+    async with tw.connect(one.url, api_key=KEY) as ctx:
+        reports = asyncio.Queue()
+        search = ctx.minimize(valley, {"x": -np.ones(20_000)}, max_iterations=10**9, progress=reports.put_nowait)
+        running = asyncio.ensure_future(search)
+        assert (await reports.get()).stage == "searching"
+        await ctx.cancel()
+        with pytest.raises(tw.CancelledError):
+            await running
+        assert (await ctx.minimize(valley, {"x": [0, 0]})).solution["x"] == pytest.approx([1, 1])
