@@ -10,12 +10,22 @@ from typing import NamedTuple
 import numpy as np
 
 import benchmarks
-from benchmarks import memory, report
+from benchmarks import estimation, memory, report
 from benchmarks.processes import Contender, server, tapewire_server
 from benchmarks.rows import GROUPS
 
 # A peer's threads spin for a while after their work.
 REST_S = 0.1
+# The modules in `contenders/` of the peers that need no server.
+MODULES = {
+    "TF in-process": "tensorflow",
+    "PyTorch": "torch",
+    "jax.jit": "jax",
+    "Diffrax": "diffrax",
+    "SciPy with jax.jit": "scipy",
+    "lme4": "lme4",
+    "NumPyro": "numpyro",
+}
 
 
 class Pace(NamedTuple):
@@ -23,7 +33,7 @@ class Pace(NamedTuple):
 
     warm_up_s: float
     turns: int
-    turn_s: float
+    turn_s: float | None
     summary: Callable
 
 
@@ -47,7 +57,7 @@ class Contenders(contextlib.ExitStack):
                 return Contender("bare", "http://" + self.enter_context(server("benchmarks.contenders.bare"))[0])
             case "TF remote":
                 return Contender("tensorflow", self.enter_context(server("benchmarks.contenders.tensorflow"))[0])
-        return Contender({"TF in-process": "tensorflow", "PyTorch": "torch", "jax.jit": "jax"}[name], None)
+        return Contender(MODULES[name], None)
 
 
 def compare(row, ours, theirs, peer):
@@ -59,10 +69,13 @@ def compare(row, ours, theirs, peer):
 
 
 def measure(row, contenders, pace):
-    names = ["Tapewire", *row.peers]
+    """The row's results, a line of the table each."""
+    if pace.turn_s is None:
+        return getattr(estimation, row.work)(row, contenders)
+    names = row.contenders
     answers, firsts = {}, {}
     for name in names:
-        answers[name], firsts[name] = contenders[name].prepare(row.work, row.arguments)
+        answers[name], (firsts[name], *_) = contenders[name].prepare(row.work, row.arguments)
         contenders[name].time(pace.warm_up_s)
     for name in row.peers:
         compare(row, answers["Tapewire"], answers[name], name)
@@ -71,7 +84,7 @@ def measure(row, contenders, pace):
         for name in names:
             time.sleep(REST_S)
             turns[name].append(pace.summary(contenders[name].time(pace.turn_s)))
-    return report.Result(row, turns, firsts)
+    return [report.Result(row, turns, firsts)]
 
 
 def read_options():
@@ -94,14 +107,15 @@ def main():
         for group in GROUPS:
             rows = [row for row in group.rows if any(x in row.title or x in group.title for x in options.only)]
             if options.quick:
-                pace = Pace(0.8, options.turns or 3, 0.1, min)
+                pace = Pace(0.8, options.turns or 3, group.turn_s and 0.1, min)
             else:
                 pace = Pace(2.0, options.turns or 7, group.turn_s, statistics.median)
             if rows:
                 print(f"\n## {group.title}\n\n{report.TABLE_HEAD}")
             for row in rows:
-                results.append(measure(row.resized(options.size) if options.size else row, contenders, pace))
-                print(results[-1].line(), flush=True)
+                for result in measure(row.resized(options.size) if options.size else row, contenders, pace):
+                    results.append(result)
+                    print(result.line(), flush=True)
     if {"", "memory"}.intersection(options.only):
         print("", asyncio.run(memory.over_training()), asyncio.run(memory.over_a_chain()), sep="\n")
     if options.chart:

@@ -62,6 +62,13 @@ def service(workers):
             process.communicate()
 
 
+class Steps(NamedTuple):
+    # Each is a list of arrays.
+    answers: list
+    # In seconds.
+    times: list
+
+
 class Contender:
     """One of `contenders/`, in a process of its own, which prepares and times steps when it is told to."""
 
@@ -72,9 +79,9 @@ class Contender:
         self._process.start()
         theirs.close()
 
-    def prepare(self, work, arguments):
-        """Its first answers, each a list of arrays, and the seconds that the very first took."""
-        self._pipe.send((work, arguments))
+    def prepare(self, work, arguments, steps=COMPARED_STEPS):
+        """Sets the work up, and takes its first `Steps`."""
+        self._pipe.send((work, arguments, steps))
         return self._pipe.recv()
 
     def time(self, seconds):
@@ -107,21 +114,21 @@ async def _obey(pipe, module, address):
                 step = getattr(contender, order[0])(target, **order[1])
                 if module == "tapewire":
                     await target.sync()  # the inputs are resident before the clock starts
-                pipe.send(await _first_answers(step))
+                pipe.send(await _first_steps(step, order[2]))
             else:
                 pipe.send(await _times(step, order))
 
 
-async def _first_answers(step):
+async def _first_steps(step, count):
     answers, times = [], []
-    for _ in range(COMPARED_STEPS):
+    for _ in range(count):
         start = time.perf_counter()
         answer = await _result(step())
         times.append(time.perf_counter() - start)
         answer = await _result(answer()) if callable(answer) else answer
         is_arrays = isinstance(answer, list) and hasattr(answer[0], "shape")
         answers.append([np.asarray(x, np.float64) for x in (answer if is_arrays else [answer])])
-    return answers, times[0]
+    return Steps(answers, times)
 
 
 async def _times(step, seconds):

@@ -17,10 +17,10 @@ def _duration(seconds):
 
 class Result(NamedTuple):
     row: Row
-    # For each contender, its median step in each turn, in seconds.
+    # For each contender, its median step in each turn, in seconds; or its time for each of several problems.
     turns: dict
     # For each contender, the seconds to its first answer, with tracing and any compilation that it waits for.
-    firsts: dict
+    firsts: dict | None = None
 
     def time(self, contender):
         return _duration(statistics.median(self.turns[contender]))
@@ -42,13 +42,29 @@ class Result(NamedTuple):
     def line(self):
         row = self.row
         peer, *others = (f"{name} {self.time(name)}" for name in row.peers)
-        ratio = f"**{self.ratio:.2f}** ({min(self.ratios):.2f} to {max(self.ratios):.2f})"
+        ratio = f"**{self.ratio:.2f}**"
+        if len(self.ratios) > 1:
+            ratio += f" ({min(self.ratios):.2f} to {max(self.ratios):.2f})"
         target = "" if row.target is None else f"{row.target:.2g}{', missed' * self.missed}"
-        firsts = ", ".join(_duration(self.firsts[name]) for name in ("Tapewire", row.peers[0]))
-        if row.first_target is not None:
-            first = self.firsts["Tapewire"] / self.firsts[row.peers[0]]
-            firsts += f": **{first:.2f}**, target {row.first_target:.2g}{', missed' * (first > row.first_target)}"
-        return f"| {' | '.join([row.title, self.time('Tapewire'), peer, ratio, target, firsts, ', '.join(others)])} |"
+        cells = [row.title, self.time("Tapewire"), peer, ratio, target, self._first_answers(), ", ".join(others)]
+        return f"| {' | '.join(cells)} |"
+
+    def _first_answers(self):
+        if self.firsts is None:
+            return ""
+        ours, theirs, target = self.firsts["Tapewire"], self.firsts[self.row.peers[0]], self.row.first_target
+        times = f"{_duration(ours)}, {_duration(theirs)}"
+        if target is None:
+            return times
+        return f"{times}: **{ours / theirs:.2f}**, target {target:.2g}{', missed' * (ours / theirs > target)}"
+
+
+class Skipped(NamedTuple):
+    row: Row
+    why: str
+
+    def line(self):
+        return f"| {self.row.title} | | {self.row.peers[0]} | skipped: {self.why} | | | |"
 
 
 def draw(results, path):
@@ -58,7 +74,7 @@ def draw(results, path):
     from matplotlib import pyplot
 
     matplotlib.rcParams["svg.fonttype"] = "none"
-    shown = [result for result in reversed(results) if result.row.target is not None]
+    shown = [result for result in reversed(results) if isinstance(result, Result) and result.row.target is not None]
     labels = [f"{result.row.title}\nagainst {result.row.peers[0]}" for result in shown]
     figure, axes = pyplot.subplots(figsize=(9, 0.48 * len(shown) + 1), layout="constrained")
     bars = axes.barh(labels, [r.ratio for r in shown], color=["#c8553d" if r.missed else "#2a7f9e" for r in shown])

@@ -22,6 +22,10 @@ class Row(NamedTuple):
     def title(self):
         return self.label.format(**self.arguments)
 
+    @property
+    def contenders(self):
+        return ["Tapewire", *self.peers]
+
     def resized(self, size):
         """The target is for the row's own size."""
         return (
@@ -36,8 +40,8 @@ class Group(NamedTuple):
 
     title: str
     rows: list
-    # How long a contender is timed in each turn.
-    turn_s: float
+    # How long a contender is timed in each turn. With none, `estimation.py` times the rows.
+    turn_s: float | None
 
 
 def _problem(name, label, size, target, tolerance=1e-9):
@@ -46,6 +50,10 @@ def _problem(name, label, size, target, tolerance=1e-9):
 
 def _model(name, label, size):
     return Row(label, "model", {"name": name, "size": size}, ("jax.jit",), 1, 1e-8, first_target=0.5)
+
+
+def _equation(name, label, size):
+    return Row(label, "equation", {"name": name, "size": size}, ("Diffrax",), 1, 1e-5, first_target=0.5)
 
 
 BASICS = [
@@ -113,10 +121,20 @@ MODELS = [
     _model("kalman", "Kalman filter of 4 states, {size:,} steps", 10_000),
     _model("hidden_markov", "hidden Markov model of 4 states, {size:,} steps", 10_000),
     _model("garch", "GARCH(1, 1), {size:,} steps", 10_000),
+    _equation("lotka_volterra", "Lotka-Volterra equations at {size:,} times", 20),
+    _equation("robertson", "Robertson's stiff equations at {size:,} times", 10),
+]
+
+# A fit's tolerance is a part of its standard errors. A posterior's time is that of 1,000 effective draws.
+ESTIMATES = [
+    Row("8 nonlinear regressions, the first fit of each", "regression", {}, ("SciPy with jax.jit",), 0.25, 0.01),
+    Row("logistic mixed model, {size:,} groups of about 10 rows", "mixed_model", {"size": 5000}, ("lme4",), 1, 0.05),
+    Row("median of 5 posteriors", "posterior", {}, ("NumPyro",), 1, first_target=0.5),
 ]
 
 GROUPS = [
     Group("Basics", BASICS, 0.3),
     Group("GradBench and statistics", PROBLEMS, 0.15),
     Group("Models in formulas", MODELS, 0.15),
+    Group("Fitting and sampling", ESTIMATES, None),
 ]

@@ -67,7 +67,11 @@ def problem(_, name, size):
 
 def model(_, name, size):
     _, loss, unknowns, data = getattr(models, name)(size)
-    both = jax.jit(jax.value_and_grad(functools.partial(loss, _LIBRARY)))
+    return loss_and_gradient(functools.partial(loss, _LIBRARY), unknowns, data)
+
+
+def loss_and_gradient(loss, unknowns, data):
+    both = jax.jit(jax.value_and_grad(loss))
     data = jax.block_until_ready(jax.tree.map(jax.numpy.asarray, data))
 
     def step():

@@ -8,7 +8,7 @@ import numpy as np
 import tapewire.client as tw
 from benchmarks import inputs, problems
 from benchmarks.contenders import bare
-from benchmarks.problems import models
+from benchmarks.problems import equations, models, posteriors, regressions
 
 
 def chain(ctx, ops, repeated):
@@ -122,9 +122,22 @@ def problem(ctx, name, size):
 
 
 def model(ctx, name, size):
-    """The first step also defines the function."""
     expr, _, unknowns, data = getattr(models, name)(size)
-    send, path = bare.sender(str(ctx._session.http.client.base_url)), f"/v1/contexts/{ctx.id}"
+    return _loss_and_gradient(ctx, expr, unknowns, data)
+
+
+def equation(ctx, name, size):
+    problem = getattr(equations, name)(size)
+    return _loss_and_gradient(ctx, problem.formula, problem.unknowns, problem.data)
+
+
+def _sender(ctx):
+    return bare.sender(str(ctx._session.http.client.base_url))
+
+
+def _loss_and_gradient(ctx, expr, unknowns, data):
+    """The first step also defines the function."""
+    send, path = _sender(ctx), f"/v1/contexts/{ctx.id}"
     for key, array in data.items():
         send("POST", f"{path}/tensors", {"id": key, "value": array.tolist()})
     define = functools.cache(lambda: send("PUT", f"{path}/functions/model", {"params": ["p"], "expr": expr}))
@@ -133,6 +146,56 @@ def model(ctx, name, size):
         define()
         reply = send("POST", f"{path}/functions/model/grad", {"inputs": {"p": unknowns.tolist()}, "wrt": "p"})
         return lambda: [np.array(reply["value"]), np.array(reply["gradients"]["p"])]
+
+    return step
+
+
+def _estimator(ctx, route, expr, start, data):
+    """Sends the formula and all its data in one request."""
+    send = _sender(ctx)
+
+    def estimate(**options):
+        inputs = start | {key: array.tolist() for key, array in data.items()}
+        reply = send("POST", f"/v1/{route}", {"expr": expr, "inputs": inputs, "wrt": list(start)} | options)
+        if "code" in reply or not reply.get("converged", True):
+            raise RuntimeError(f"{route} failed: {reply}")
+        return reply
+
+    return estimate
+
+
+def regression(ctx, name):
+    curve = regressions.curve(name)
+    fit = _estimator(ctx, "fit", f"{curve.formula} - y", {"b": curve.start}, curve.data)
+
+    def step():
+        reply = fit()
+        return [np.array(reply[field]["b"]) for field in ("solution", "std_errors")]
+
+    return step
+
+
+def mixed_model(ctx, size):
+    data = regressions.grouped_outcomes(size) | {"u": np.zeros(size)}
+    minimize = _estimator(ctx, "minimize", regressions.MIXED_MODEL, {"b": [0, 0, 0], "tau": 1}, data)
+
+    def step():
+        reply = minimize(random=["u"], lower={"tau": 0}, errors=True)
+        found = [np.append(reply[field]["b"], reply[field]["tau"]) for field in ("solution", "std_errors")]
+        return [*found, np.array([reply["value"]])]
+
+    return step
+
+
+def posterior(ctx, name):
+    problem, seeds = getattr(posteriors, name)(), itertools.count()
+    sample = _estimator(ctx, "sample", problem.formula, problem.start, problem.data)
+    bounds = {"lower": dict.fromkeys(problem.positive, 0), "upper": dict.fromkeys(problem.shares, 1)}
+    counts = {"chains": posteriors.CHAINS, "warmup": posteriors.WARMUP, "draws": posteriors.DRAWS}
+
+    def step():
+        draws = sample(seed=next(seeds), **bounds, **counts)["draws"]
+        return [np.array(draws[key]) for key in problem.start]
 
     return step
 
