@@ -19,6 +19,8 @@ _OFFSET, _STEP = 1e-4, 1e-9
 # A search ends at a step that gains less than this part of the value.
 _SETTLED = 1e-14
 _ROUNDS = 4
+# As parts: of an unknown's size, the nudge off a saddle; of the value, the least gain that shows it was one.
+_NUDGE, _REAL_GAIN = 0.01, 1e-6
 
 
 class _Point(NamedTuple):
@@ -56,7 +58,22 @@ class LeastSquares:
                 break
         least = min(outcome.value for outcome in outcomes)
         best = max(outcomes, key=lambda outcome: (outcome.value <= least * (1 + 1e-9), outcome.converged))
+        if best.converged and best.value > _SETTLED**2 * start.value:
+            best = self._off_a_saddle(best)
         return best._replace(iterations=self._iterations, exhausted=self._iterations >= self._max_iterations)
+
+    def _off_a_saddle(self, outcome: Outcome) -> Outcome:
+        """A Jacobian cannot tell a flat valley from a saddle, such as `a*b` has at 0."""
+        assert outcome.curvature is not None
+        if not (undetermined := outcome.curvature.undetermined()).any():
+            return outcome
+        sizes = np.maximum(np.abs(outcome.x), self._unknowns.typical)
+        nudge = _NUDGE * sizes * undetermined * np.random.default_rng(0).uniform(0.5, 1, len(sizes))
+        x = self._unknowns.bounds.clip(outcome.x + nudge)
+        if (found := self._objective(x)) is None:
+            return outcome
+        other = self._from(_Point(x, *found), None)
+        return other if other.value < outcome.value * (1 - _REAL_GAIN) else outcome
 
     def _from(self, point: _Point, scales: Array | None) -> Outcome:
         """SciPy only nears a bound. So what a bound holds is put on it, and the rest are searched again."""

@@ -116,3 +116,12 @@ def test_missing_data_that_is_masked(http):
 )
 def test_a_mistake_is_named(http, change, words):
     problem(http.post("/v1/fit", json=LINE | change), "INVALID_ARGUMENT", *words)
+
+
+def test_a_saddle_is_not_taken_for_a_solution(http):
+    """From 1 and 1, the first step lands on 0 and 0, where the Jacobian vanishes."""
+    x, y = np.array([0, 1, 2, 3, 4, 6]), np.array([10.1, 6, 3.8, 2.1, 1.4, 0.5])
+    for start in (0, 1):
+        inputs = {"a": start, "b": start, "x": x.tolist(), "y": y.tolist()}
+        found = fit(http, expr="a * b * x - y", inputs=inputs, wrt=["a", "b"])
+        close(found["solution"]["a"] * found["solution"]["b"], x @ y / (x @ x), 1e-6)
