@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import re
 import sys
+import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -50,6 +51,15 @@ def _line_from(lowest: int) -> Callable[[str], int]:
         return int(text)
 
     return line
+
+
+def _look_alikes(labels: Sequence[str]) -> tuple[str, str] | None:
+    """They are not merged, since `a` and `A` may well be two groups."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        if (first := seen.setdefault(unicodedata.normalize("NFKC", label).casefold().strip(".\0"), label)) != label:
+            return first, label
+    return None
 
 
 class DataFile:
@@ -187,6 +197,8 @@ class DataFile:
             if (levels := table.levels[place]) and name not in self._groups:
                 codes = ", ".join(f"{i} for {text!r}" for i, text in enumerate(levels))
                 yield f"the codes of {shown(name)} are {codes}"
+            if alike := _look_alikes(levels or ()):
+                yield f"{alike[0]!a} and {alike[1]!a} in {shown(name)} look alike, but are taken as two labels"
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -72,6 +72,11 @@ def test_a_table_labels_groups(command):
     assert [line.split()[:3] for line in out.splitlines()[1:3]] == [["m[0]", "b", "1.5"], ["m[1]", "a", "6"]]
 
 
+def test_labels_that_look_alike_are_noted(command):
+    code, out, err = command("fit", "m[site] - y", "--start", "m[site]=0", data="site,y\nab,1\nAB.,5\nab,2\n")
+    assert code == 0 and "m[1] AB." in out and "'ab' and 'AB.' in 'site' look alike" in err
+
+
 def test_not_converging_has_its_own_exit_code(command):
     code, out, _ = command("fit", "a*exp(b*x) - y", *LINE[1:], "--max-iterations", "1")
     assert code == 3 and "Warning: It has not converged" in out and "raise --max-iterations" in out
