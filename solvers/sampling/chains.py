@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import importlib
-import math
 import threading
 import time
 import warnings
@@ -16,7 +15,7 @@ from tapewire.solvers.host import Host
 from tapewire.solvers.sampling.density import Density, LogDensity
 from tapewire.wire import commands
 from tapewire.wire.dtypes import Array
-from tapewire.wire.errors import CancelledError, FailedPreconditionError
+from tapewire.wire.errors import CancelledError, FailedPreconditionError, InternalError
 from tapewire.wire.pauses import pause
 from tapewire.wire.replies import Progress
 
@@ -72,7 +71,7 @@ class _KeptThreads:
 
 
 class Chains:
-    """One run. nutpie panics if a callback raises, so after a failure every step diverges until it is cancelled."""
+    """One run. nutpie panics if a callback raises, so after a failure it gets made-up numbers until it is cancelled."""
 
     def __init__(self, host: Host, density: Density, request: commands.Sampling) -> None:
         self._host, self._density, self._request = host, density, request
@@ -129,6 +128,8 @@ class Chains:
             return sampler.wait(timeout=_TURN_S)
         except TimeoutError:
             return None
+        except BaseException as error:  # a panic in Rust is no Exception, and would end the service
+            raise InternalError(f"the sampler failed: {error}") from None
         finally:
             self._turn.clear()
             if self._failure is not None:
@@ -140,7 +141,7 @@ class Chains:
         deadline = time.monotonic() + 1
         while self._threads.tokens and time.monotonic() < deadline:
             time.sleep(0.001)
-        with contextlib.suppress(RuntimeError):  # from a chain that had yet to find its start
+        with contextlib.suppress(BaseException):  # it tells of any failure again
             sampler.cancel()
 
     def _check(self) -> None:
@@ -162,7 +163,7 @@ class Chains:
             except Exception as error:
                 self._failure = self._failure or error
                 self._threads.release()
-                return -math.inf, z
+                return 0.0, np.ones_like(z)
 
         return on_a_chain
 

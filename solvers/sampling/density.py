@@ -16,7 +16,7 @@ from tapewire.gradients.functions.tracing import ConcreteFunction
 from tapewire.gradients.masks.step import Mode
 from tapewire.solvers.host import BadStartError, Host
 from tapewire.solvers.objective import Asked, Facts, Plan, with_gradient
-from tapewire.solvers.sampling.support import Support, Unconstrained
+from tapewire.solvers.sampling.support import FLAT, Support, Unconstrained
 from tapewire.solvers.unknowns import Unknowns
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import InvalidArgumentError
@@ -98,10 +98,9 @@ class Density:
         for spread in _SPREADS:
             z: Array = self._start + spread * sizes * random.uniform(-1, 1, len(sizes))
             value, gradient = log_density(z)
-            if value > -math.inf:
-                if gradient.all():  # nutpie takes its first scales from the gradient
-                    return z
-                flat = gradient == 0
+            # nutpie takes its first scales from the gradient.
+            if value > -math.inf and not (flat := gradient == FLAT).any():
+                return z
         if flat is None:
             raise InvalidArgumentError(
                 "the log density is finite at the start, but nowhere near it; give the support in 'lower' and 'upper'."

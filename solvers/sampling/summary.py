@@ -68,7 +68,7 @@ def warnings_of(found: Trajectories, statistics: Statistics, layout: Layout) -> 
         said.append(f"{stuck.sum()} of {chains} chains never moved, so the draws are not from this distribution.")
     if (apart := statistics.r_hat > _MOST_R_HAT).any():
         said.append(
-            f"r_hat is over {_MOST_R_HAT} for {layout.listed(apart)} (at most {statistics.r_hat[apart].max():.3f}): "
+            f"r_hat is over {_MOST_R_HAT} for {layout.listed(apart)} (at most {statistics.r_hat[apart].max():.4g}): "
             "the chains disagree. Run longer; if it stays, the distribution may have several modes, or be improper."
         )
     if (few := statistics.ess_bulk < _LEAST_ESS_PER_CHAIN * chains).any():

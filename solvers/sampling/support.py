@@ -16,6 +16,8 @@ from tapewire.wire.dtypes import Array
 
 # How far inside its bound an unknown starts, if the request puts it on it.
 _MARGIN = 0.01
+# Stands for a slope of 0, at which nutpie panics when it chooses a step size.
+FLAT = 1e-100
 
 
 class Support:
@@ -65,5 +67,6 @@ class Unconstrained(Traceable):
         # The Jacobian leaves out the constant factor, so that equal bounds hold an unknown still.
         value = value + op("Sum", by_sides(0.0, z, -op("Softplus", z) - op("Softplus", -z)))
         gradient = gradient * factor * by_sides(1.0, grown, rising * falling) + by_sides(0.0, 1.0, falling - rising)
+        gradient = op("SelectV2", gradient == 0, FLAT, gradient)
         usable = op("SelectV2", op("IsFinite", op("Sum", gradient)), value, np.nan)
         return [op("SelectV2", op("IsFinite", value), usable, -np.inf).handle, gradient.handle], inner.facts

@@ -46,6 +46,12 @@ def test_a_gradient_that_needs_its_masks_in_half_of_the_space(http):
     assert_moments(reply["summary"]["x"], 0, 1)
 
 
+def test_a_density_with_a_flat_top(http):
+    reply = sample(http, "-maximum(abs(x) - 1, 0)^2 / 2", {"x": 1.5}, draws=1000)
+    tails = np.sqrt(2 * np.pi)
+    assert_moments(reply["summary"]["x"], 0, np.sqrt((2 / 3 + 2 * tails + 4) / (2 + tails)))
+
+
 def test_the_seed_in_the_answer_gives_the_same_draws_to_the_last_bit(http):
     asked = {"expr": "-sum(log1p(exp(x)) + cumsum(x)^2)", "inputs": {"x": [0.5] * 40}, "warmup": 50, "draws": 20}
     first, other = (sample(http, **asked, seed=None) for _ in range(2))
