@@ -150,8 +150,6 @@ class Plan:
     ) -> None:
         """With no `routine`, each call takes the best there is. `check` may hold a call up, or end it by raising."""
         self._routine, self._check = routine, check
-        # A simple routine is quickest if it keeps the GIL.
-        self.may_keep_gil = True
         self.facts: Facts = concrete.facts
         self.results = concrete.graph.output_specs[: concrete.returns]
         self._bound, self._host = concrete.bound, host
@@ -160,10 +158,13 @@ class Plan:
         # A search keeps a few results, and works on copies of them.
         host.reserve("the derivatives", 4 * sum(x.nbytes for x in self.results) + routine_for(self._bound).temporaries)
 
+    def inputs(self, *vectors: Array) -> list[Array]:
+        return [*self._before, *vectors, *self._after]
+
     def __call__(self, *vectors: Array) -> list[Array]:
         self._check()
-        routine, inputs = self._routine or routine_for(self._bound), [*self._before, *vectors, *self._after]
-        if routine.simple and self.may_keep_gil:
+        routine, inputs = self._routine or routine_for(self._bound), self.inputs(*vectors)
+        if routine.simple:
             return routine.call(inputs)[: len(self.results)]
         if routine.scratch > self._arena.size:
             self._host.reserve("the function's intermediates", routine.scratch - self._arena.size)

@@ -25,7 +25,7 @@ from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import ResourceExhaustedError
 
 if TYPE_CHECKING:
-    from tapewire.executor.compiler.native.routine import NativePlan
+    from tapewire.executor.compiler.native.routine import NativePlan, Pinned
 
 _log = logging.getLogger("tapewire")
 
@@ -154,6 +154,10 @@ class SteadyPlan:
     def routine(self, wait_s: float) -> Routine | None:
         """None while it is being compiled."""
         return (self._tiers._native or self._tiers.plain) if self._tiers.settled.wait(wait_s) else None
+
+    def pinned_to(self, inputs: Sequence[Array]) -> "Pinned | None":
+        """The same routine with less around it, where it is brief native code. Ask once there is a routine."""
+        return self._tiers._native.pinned_to(inputs) if self._tiers._native else None
 
 
 class _ExactTier:

@@ -22,7 +22,7 @@ from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import InvalidArgumentError
 from tapewire.wire.pauses import pause
 
-# Gives the log density and its gradient. NUTS counts a step to -inf as a divergence.
+# Gives the log density and its gradient, which the next call may overwrite. NUTS counts a step to -inf as a divergence.
 LogDensity: TypeAlias = Callable[[Array], tuple[float, Array]]
 
 # Chains start this far from the request's start at most, relative to it. One that cannot tries nearer.
@@ -56,9 +56,7 @@ class Density:
         routine: Routine | None = routine_for(concrete.bound) if concrete.graph.parallel else None
         while (routine := routine or steady_plan_for(concrete.graph).routine(TIME_SLICE_S)) is None:
             check()
-        plan = Plan(self._host, concrete, routine, check)
-        plan.may_keep_gil = not self.suits_threads
-        return plan
+        return Plan(self._host, concrete, routine, check)
 
     def for_one_thread(self, check: Callable[[], None], strictly: bool = False) -> LogDensity:
         """`check` may hold a call up, or end it. Unless `strictly`, a point where the function fails has no density."""
@@ -77,7 +75,19 @@ class Density:
                 return -math.inf, np.zeros_like(z)
             return value, gradient
 
-        return log_density
+        graph, point = self._traced(Mode.UNMASKED).graph, self._start.copy()
+        if graph.parallel or (pinned := steady_plan_for(graph).pinned_to(plan.inputs(point, table))) is None:
+            return log_density
+        found, gradient = pinned.results[:2]
+
+        def in_place(z: Array) -> tuple[float, Array]:
+            check()
+            point[:] = z
+            if pinned.succeeds() and not math.isnan(value := found.item()):
+                return value, gradient
+            return log_density(z)
+
+        return in_place
 
     def starts(self, count: int, random: np.random.Generator) -> list[Array]:
         """Points around the request's start, apart so that chains which never meet show it in `r_hat`."""

@@ -129,6 +129,15 @@ class NativePlan(Attemptable):
             return finish(self.run(inputs, results, block, Budget(1, 0)))
         return results
 
+    def pinned_to(self, inputs: Sequence[Array]) -> "Pinned | None":
+        """For a simple plan that is one call, on contiguous arrays."""
+        if not (self.simple and self._is_one_call and all(x.flags.c_contiguous for x in inputs)):
+            return None
+        results, block = self._memory_for([None] * len(self._results), None)
+        if self._start(block, inputs, results, None)[1] == entry.REFUSED:
+            return None
+        return Pinned(self._functions[0], lambda: self._start(block, inputs, results, None)[1], results)
+
     def attempt(self, inputs: Sequence[Array], outs: Outs, arena: Array | None, budget: Budget) -> list[Array] | None:
         start, (results, block) = time.perf_counter(), self._memory_for(outs, arena)
         if self._is_one_call and self.cost < _ATTEMPT_FUEL:
@@ -227,6 +236,24 @@ class NativePlan(Attemptable):
         for result, array in zip(results, found, strict=True):
             result[...] = array
         return results
+
+
+class Pinned:
+    """A plan's code with every address set once, for a caller that only changes what the inputs hold.
+
+    Each call overwrites `results`, and releases the GIL.
+    """
+
+    def __init__(self, function: Any, new_frame: Callable[[], int], results: list[Array]) -> None:
+        self.results, self._new_frame = results, new_frame
+        self._call = functools.partial(function, ctypes.c_void_p(new_frame()), ctypes.c_int64(entry.FUEL))
+
+    def succeeds(self) -> bool:
+        """If not, a check failed or a loop ran long, and the call must be made in the usual way."""
+        if self._call():
+            self._new_frame()  # in the same place, but not in the middle of a loop
+            return False
+        return True
 
 
 def _attend(stop: Stop, frame: int, stacks: Stacks) -> None:
