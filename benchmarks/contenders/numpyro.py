@@ -60,7 +60,7 @@ def posterior(_, name):
     # `chain_method="parallel"` makes a new pmap, and so compiles again, at each run. This one is kept.
     @jax.pmap
     def chains(key):
-        kernel = infer.NUTS(globals()[f"_{name}"], init_strategy=start)
+        kernel = infer.NUTS(globals()[f"_{name}"], dense_mass=True, init_strategy=start)
         mcmc = infer.MCMC(kernel, num_warmup=posteriors.WARMUP, num_samples=posteriors.DRAWS, progress_bar=False)
         mcmc.run(key, **problem.data)
         return mcmc.get_samples()

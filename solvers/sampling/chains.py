@@ -23,12 +23,19 @@ MAX_TREE_DEPTH = 10
 _TURN_S = 0.02
 # What nutpie keeps of each draw, and the vectors of unknowns that each of its chains holds.
 _BYTES_PER_DRAW, _VECTORS_PER_CHAIN = 600, 200
+# Learning correlations costs more than it gains with more unknowns than this, and is unreliable in a shorter warmup.
+_MOST_CORRELATED, _LEAST_WARMUP = 25, 150
+# A direction is rescaled if its variance is this many times more, or less, than the unknowns' own scales imply.
+_EIGENVALUE_CUTOFF = 2.0
+# A chain has failed to adapt if a larger share of its draws diverge.
+_MOST_DIVERGING = 0.25
 
 
 class Trajectories(NamedTuple):
     # By chain, draw and unknown, on the whole real line.
     positions: Array
-    divergences: int
+    # For each chain.
+    divergences: Array
     # Draws whose trajectory was ended at `MAX_TREE_DEPTH`.
     cut_short: int
 
@@ -49,6 +56,19 @@ def bytes_needed(request: commands.Sampling, size: int) -> int:
     """nutpie keeps the warmup too, in buffers that grow, and copies it all at the end."""
     per_draw = _BYTES_PER_DRAW + 3 * 8 * size
     return request.chains * ((request.warmup + request.draws) * per_draw + _VECTORS_PER_CHAIN * 8 * size)
+
+
+def trajectories(host: Host, density: Density, request: commands.Sampling, seed: int) -> Trajectories:
+    """A mass matrix with correlations takes several times fewer steps, but a steep start can leave it stuck for good.
+
+    The diagonal one then starts over. That depends on the draws alone, so a seed still repeats.
+    """
+    if len(density.support.sides) <= _MOST_CORRELATED and request.warmup >= _LEAST_WARMUP:
+        found = Chains(host, density, request, correlated=True).run(seed)
+        if found.divergences.max() <= _MOST_DIVERGING * request.draws:
+            return found
+        del found  # there is room for one run's draws
+    return Chains(host, density, request, correlated=False).run(seed)
 
 
 class _KeptThreads:
@@ -73,8 +93,8 @@ class _KeptThreads:
 class Chains:
     """One run. nutpie panics if a callback raises, so after a failure it gets made-up numbers until it is cancelled."""
 
-    def __init__(self, host: Host, density: Density, request: commands.Sampling) -> None:
-        self._host, self._density, self._request = host, density, request
+    def __init__(self, host: Host, density: Density, request: commands.Sampling, correlated: bool) -> None:
+        self._host, self._density, self._request, self._correlated = host, density, request, correlated
         self._length, self._done = request.warmup + request.draws, 0
         self._threads = _KeptThreads()
         self._turn = threading.Event()
@@ -89,8 +109,8 @@ class Chains:
         except BaseException:
             self._stop(sampler)
             raise
-        counts = (int(trace.sample_stats[name].sum()) for name in ("diverging", "maxdepth_reached"))
-        return Trajectories(trace.posterior["z"].to_numpy(), *counts)
+        diverged, cut_short = (trace.sample_stats[name].to_numpy() for name in ("diverging", "maxdepth_reached"))
+        return Trajectories(trace.posterior["z"].to_numpy(), diverged.sum(axis=1), int(cut_short.sum()))
 
     def _started(self, seed: int) -> Any:
         import nutpie.compiled_pyfunc
@@ -108,6 +128,8 @@ class Chains:
             make_initial_point_fn=lambda choice: starts[choice % len(starts)],
         )
         options: dict[str, Any] = {"target_accept": request.target_accept, "maxdepth": MAX_TREE_DEPTH}
+        if self._correlated:
+            options |= {"low_rank_modified_mass_matrix": True, "mass_matrix_eigval_cutoff": _EIGENVALUE_CUTOFF}
         return nutpie.sample(
             model,
             draws=request.draws,

@@ -7,7 +7,7 @@ import numpy as np
 
 from tapewire.solvers.host import Host
 from tapewire.solvers.reported import Reported
-from tapewire.solvers.sampling.chains import Chains, bytes_needed, load_libraries
+from tapewire.solvers.sampling.chains import bytes_needed, load_libraries, trajectories
 from tapewire.solvers.sampling.density import Density
 from tapewire.solvers.sampling.summary import statistics_of, warnings_of
 from tapewire.solvers.sampling.support import Support
@@ -33,13 +33,13 @@ def sample(host: Host, request: commands.Sampling) -> Sampled:
     load_libraries()
     # R's integers hold such a seed.
     seed = secrets.randbits(31) if request.seed is None else request.seed
-    found = Chains(host, density, request).run(seed)
+    found = trajectories(host, density, request, seed)
     rows = _answered(found.positions.reshape(count, -1), density.support, reported)
     draws = rows.reshape(request.chains, request.draws, layout.size)
     statistics = statistics_of(host, draws)
     warnings = warnings_of(found, statistics, layout) + density.facts.warnings
     kept = layout.split(draws) if request.keep_draws else None
-    return Sampled(statistics.by_name(layout), found.divergences, warnings, seed, kept)
+    return Sampled(statistics.by_name(layout), int(found.divergences.sum()), warnings, seed, kept)
 
 
 def _answered(positions: Array, support: Support, reported: Reported) -> Array:

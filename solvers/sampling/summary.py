@@ -57,9 +57,9 @@ def _diagnostics(x: Array) -> tuple[float, float]:
 def warnings_of(found: Trajectories, statistics: Statistics, layout: Layout) -> list[str]:
     chains, length, size = found.positions.shape
     total, said = chains * length, []
-    if found.divergences:
+    if divergences := found.divergences.sum():
         said.append(
-            f"{found.divergences} of {total} draws ended in a divergence, so the summary may be biased. Raise "
+            f"{divergences} of {total} draws ended in a divergence, so the summary may be biased. Raise "
             "target_accept, give the support in lower and upper, or write the model in other unknowns."
         )
     if length < _LEAST_DRAWS:

@@ -23,12 +23,21 @@ def assert_moments(summary, mean, sd):
 
 def test_each_kind_of_bound_is_the_support(http):
     lower, upper = ["-Infinity", 1, "-Infinity", -0.5, 2], ["Infinity", "Infinity", -1, 3, 2]
-    reply = sample(http, "-sum(x^2) / 2", {"x": [0, 1, -1, 3, 2]}, lower={"x": lower}, upper={"x": upper})
+    # At the default target_accept, some seeds give a divergence.
+    fields = {"lower": {"x": lower}, "upper": {"x": upper}, "target_accept": 0.9}
+    reply = sample(http, "-sum(x^2) / 2", {"x": [0, 1, -1, 3, 2]}, **fields)
     draws, exact = np.array(reply["draws"]["x"]), stats.truncnorm(np.float64(lower[:4]), np.float64(upper[:4]))
     assert draws.shape == (4, 500, 5) and (draws[..., 4] == 2).all() and reply["warnings"] == []
     summary = {field: np.float64(values[:4]) for field, values in reply["summary"]["x"].items()}
     assert_moments(summary, exact.mean(), exact.std())
     np.testing.assert_allclose([summary[q] for q in ("q5", "q50", "q95")], exact.ppf([[0.05], [0.5], [0.95]]), atol=0.2)
+
+
+def test_correlations_are_learnt(http):
+    """With a diagonal mass matrix, there are far fewer effective draws."""
+    reply = sample(http, "normal_lpdf(a, 1, 2) + normal_lpdf(b, a, 0.01)", {"a": 0, "b": 0})
+    assert_moments(reply["summary"]["b"], 1, 2)
+    assert reply["summary"]["b"]["ess_bulk"] > 1200 and reply["warnings"] == []
 
 
 def test_scales_far_apart_and_a_reported_statement(http):
@@ -44,6 +53,12 @@ def test_a_gradient_that_needs_its_masks_in_half_of_the_space(http):
     reply = sample(http, "where(x > 0, -sqrt(x)^4 / 2, -x^2 / 2)", {"x": 1})
     assert reply["divergences"] == 0
     assert_moments(reply["summary"]["x"], 0, 1)
+
+
+def test_a_point_where_the_function_fails_has_no_density(http):
+    reply = sample(http, "8 * log(cholesky([[1, r], [r, 1]])[1, 1])", {"r": 0.1}, draws=1000)
+    assert reply["divergences"] > 0
+    assert_moments(reply["summary"]["r"], 0, stats.beta(5, 5, -1, 2).std())
 
 
 def test_a_density_with_a_flat_top(http):
