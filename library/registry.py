@@ -28,6 +28,11 @@ def subject(title: str) -> Callable[[F], F]:
     return register
 
 
+def is_elementwise(name: str) -> bool:
+    """Whether its arguments broadcast, and each element of its result follows from those in the same place."""
+    return _SUBJECTS[name] in ("Elementwise", "Densities", "Distribution functions")
+
+
 def named(function: F, name: str, doc: str) -> F:
     """For a function that a family makes."""
     function.__name__, function.__doc__ = name, doc

@@ -4,7 +4,14 @@ import math
 from typing import Any
 
 from tapewire.executor.ops.notation import op
-from tapewire.library.densities.guards import HALF_LOG_TAU, Support, only_if, positive, positive_axis
+from tapewire.library.densities.guards import (
+    HALF_LOG_TAU,
+    Support,
+    degrees_of_freedom,
+    only_if,
+    positive,
+    positive_axis,
+)
 from tapewire.library.elementary import lbeta
 from tapewire.library.operands import reals, select
 from tapewire.library.registry import subject
@@ -49,7 +56,7 @@ def lognormal_lpdf(y: Any, mu: Any, sigma: Any) -> Any:
 def student_t_lpdf(y: Any, nu: Any, mu: Any, sigma: Any) -> Any:
     """Student's log density, with nu degrees of freedom, the location mu and the scale sigma."""
     y, nu, mu, sigma = reals(y, nu, mu, sigma)
-    nu = positive(nu)
+    nu = degrees_of_freedom(nu)
     z, log_width = _standardised(y, mu, sigma * op("Sqrt", nu))
     scale = op("LogRisingFactorial", nu * 0.5, 0.5) - 0.5 * math.log(math.pi) - log_width
     return scale - (nu + 1) * 0.5 * _log1p_square(z)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tapewire.executor.ops.notation import op
-from tapewire.library.densities.guards import Support, positive
+from tapewire.library.densities.guards import Support, degrees_of_freedom, positive
 from tapewire.library.elementary import log1mexp, log_sigmoid
 from tapewire.library.operands import reals, select
 from tapewire.library.registry import named, subject
@@ -61,7 +61,7 @@ def _lognormal(upper: bool) -> Callable[..., Any]:
 def _student_t(upper: bool) -> Callable[..., Any]:
     def function(y: Any, nu: Any, mu: Any, sigma: Any) -> Any:
         y, nu, mu, sigma = reals(y, nu, mu, sigma)
-        return _symmetric(lambda z: op("LogStudentT", positive(nu), z), y, mu, sigma, upper)
+        return _symmetric(lambda z: op("LogStudentT", degrees_of_freedom(nu), z), y, mu, sigma, upper)
 
     return function
 

@@ -1,4 +1,4 @@
-"""The log probabilities of counts and classes. A variate that is not whole is outside the support."""
+"""The log probabilities of counts. A variate that is not whole is outside the support."""
 
 import math
 from typing import Any
@@ -6,9 +6,8 @@ from typing import Any
 from tapewire.executor.ops.notation import op
 from tapewire.library.densities.guards import counts, not_negative, only_if, positive, probability
 from tapewire.library.elementary import lchoose
-from tapewire.library.operands import positions, reals, require_rank, select
+from tapewire.library.operands import reals, select
 from tapewire.library.registry import subject
-from tapewire.wire.dtypes import INT64
 
 density = subject("Densities")
 
@@ -75,15 +74,16 @@ def poisson_lpmf(k: Any, rate: Any) -> Any:
     """Poisson's log probability of the count k, with this mean."""
     k, rate = reals(k, rate)
     rate, support = not_negative(rate), counts(k)
-    return support.limited(op("Xlogy", support.inside, rate) - rate - op("Lgamma", support.inside + 1))
+    finite = select(rate == math.inf, 1, rate)
+    return support.limited(op("Xlogy", support.inside, finite) - rate - op("Lgamma", support.inside + 1))
 
 
 @density
 def poisson_log_lpmf(k: Any, alpha: Any) -> Any:
     """poisson_lpmf, with the mean exp(alpha)."""
     k, alpha = reals(k, alpha)
-    support = counts(k)
-    return support.limited(_times(support.inside, alpha) - op("Exp", alpha) - op("Lgamma", support.inside + 1))
+    support, finite = counts(k), select(alpha == math.inf, 0, alpha)
+    return support.limited(_times(support.inside, finite) - op("Exp", alpha) - op("Lgamma", support.inside + 1))
 
 
 def _beyond_poisson(k: Any, mu: Any, inverse: Any) -> Any:
@@ -121,15 +121,3 @@ def neg_binomial_2_log_lpmf(k: Any, eta: Any, phi: Any) -> Any:
     limit = _beyond_poisson(select(is_huge, k, 0), mu, select(is_huge, 1 / phi, 0)) - mu + _times(k, eta)
     usual = op("LogRisingFactorial", phi, k) - _times(k, op("Softplus", -odds)) - phi * op("Softplus", odds)
     return support.limited(select(is_huge, limit, usual) - op("Lgamma", k + 1))
-
-
-@density
-def categorical_logit_lpmf(k: Any, beta: Any) -> Any:
-    """The log probability of the class k, counted from 0, where softmax(beta) along the last axis gives the chances."""
-    k, beta = reals(k, beta)
-    require_rank(beta, "beta", 1)
-    *batch, classes = beta.shape
-    support, is_known = counts(k, classes - 1), ~op("IsNan", k)
-    rows = (positions(beta, math.prod(batch)) * classes).reshape(batch)
-    chosen = rows + select(is_known, support.inside, 0).astype(INT64)
-    return support.limited(only_if(is_known, op("GatherV2", op("LogSoftmax", beta).reshape(-1), chosen)))

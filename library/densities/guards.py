@@ -18,6 +18,11 @@ def positive(parameter: Any) -> Any:
     return only_if(parameter > 0, parameter)
 
 
+def degrees_of_freedom(nu: Any) -> Any:
+    """Infinitely many give the normal distribution, from which these differ by less than rounding."""
+    return select(nu == math.inf, 1e30, positive(nu))
+
+
 def not_negative(parameter: Any) -> Any:
     return only_if(parameter >= 0, parameter)
 

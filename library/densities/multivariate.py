@@ -1,4 +1,4 @@
-"""The densities of a vector, which is the last axis of the variate."""
+"""The densities that consume the last axis of their variate, or of a parameter."""
 
 import math
 from typing import Any
@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from tapewire.executor.ops.notation import op
-from tapewire.library.densities.guards import HALF_LOG_TAU, Support, only_if, positive
+from tapewire.library.densities.guards import HALF_LOG_TAU, Support, counts, only_if, positive
 from tapewire.library.linalg.solving import transposed
-from tapewire.library.operands import reals, require_rank, select
+from tapewire.library.operands import positions, reals, require_rank, select
 from tapewire.library.registry import subject
 from tapewire.library.shapes import diagonal
+from tapewire.wire.dtypes import INT64
 from tapewire.wire.errors import InvalidArgumentError
 
-density = subject("Densities")
+density = subject("Densities with vectors")
 
 # How far the two triangles' correlations may differ. Rounding and finite differences stay well within it.
 _ASYMMETRY = 0.01
@@ -69,3 +70,15 @@ def multi_normal_cholesky_lpdf(y: Any, mu: Any, L: Any) -> Any:
     deviations = y - mu
     _require_fit(deviations, L, "L")
     return _from_factor(deviations, only_if(diagonal(L, 0, -2, -1)[..., None] > 0, L))
+
+
+@density
+def categorical_logit_lpmf(k: Any, beta: Any) -> Any:
+    """The log probability of the class k, counted from 0, where softmax(beta) along the last axis gives the chances."""
+    k, beta = reals(k, beta)
+    require_rank(beta, "beta", 1)
+    *batch, classes = beta.shape
+    support, is_known = counts(k, classes - 1), ~op("IsNan", k)
+    rows = (positions(beta, math.prod(batch)) * classes).reshape(batch)
+    chosen = rows + select(is_known, support.inside, 0).astype(INT64)
+    return support.limited(only_if(is_known, op("GatherV2", op("LogSoftmax", beta).reshape(-1), chosen)))

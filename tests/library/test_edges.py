@@ -30,6 +30,7 @@ VALUES = {
     "beta_binomial_lpmf(4, 3, 1, 1); poisson_lpmf(1.5, 1); poisson_log_lpmf(-1, 0); neg_binomial_2_lpmf(-1, 1, 1); "
     "categorical_logit_lpmf(2, [0, 0]); gamma_lcdf(-1, 2, 1); gamma_lccdf(inf, 2, 1); weibull_lcdf(0, 2, 1); "
     "exponential_lcdf(0, 1); student_t_lcdf(-inf, 3, 0, 1); cauchy_lpdf(inf, 0, 1); logistic_lpdf(-inf, 0, 1); "
+    "poisson_lpmf(2, inf); poisson_log_lpmf(2, inf); "
     "logaddexp(-inf, -inf); log1mexp(0); logit(0); lchoose(3, 4); lchoose(3, -1); logdet([[1, 2], [2, 4]])",
     nan: "normal_lpdf(0, 0, 0); lognormal_lpdf(-1, 0, -1); student_t_lpdf(0, -1, 0, 1); gamma_lpdf(-1, -1, 1); "
     "gamma_lpdf(nan, 1, 1); beta_lpdf(0.5, 0, 1); uniform_lpdf(0, 1, 1); uniform_lpdf(nan, 0, 1); poisson_lpmf(0, -1); "
@@ -180,3 +181,9 @@ def test_what_is_made_from_numbers_widens_no_float32_formula(http):
 
 def test_a_mask_that_is_moved_is_still_a_mask(grad):
     assert grad("sum(y[flip(y > 2)]) + sum(y[roll(y > 2, 2)])", "", y=[1, 2, 4])[0] == 3
+
+
+def test_student_s_with_infinite_degrees_of_freedom_is_the_normal(grad):
+    calls = [f"student_t_{kind}(x, inf, 1, 2) / normal_{kind}(x, 1, 2)" for kind in ("lpdf", "lcdf", "lccdf")]
+    (found,) = grad(f"[{', '.join(calls)}]", "", x=[-60, -3, 0.5, 1, 2, 9])
+    np.testing.assert_allclose(found, 1, rtol=1e-11)
