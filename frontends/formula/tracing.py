@@ -43,6 +43,7 @@ class _Scope(NamedTuple):
 
     tracer: AskingTracer
     stabilizer: Stabilizer
+    outer: "_Scope | None" = None
 
     @property
     def plain(self) -> Dispatcher:
@@ -90,6 +91,7 @@ class TraceHost(Host):
         self.trace, self.functions = trace, functions
         self.warnings: list[str] = []
         self._program = program
+        self._sources: dict[Handle, Handle] = {}
         self._scopes = [_Scope(trace.tracer, trace.stabilizer)]
         self.dispatcher = _Switch(self._scopes[0], lambda: functools.partial(_located, program, self.node))
 
@@ -139,7 +141,7 @@ class TraceHost(Host):
         tracer = AskingTracer(outer.tracer.result)
         placeholders = [tracer.placeholder(spec) for spec in arguments]
         tracer.hidden.update(placeholders)
-        self._scopes.append(_Scope(tracer, Stabilizer(tracer, outer.stabilizer)))
+        self._scopes.append(_Scope(tracer, Stabilizer(tracer, outer.stabilizer), outer))
         return Body(self._terms(placeholders), self._scopes[-1])
 
     @contextmanager
@@ -150,6 +152,22 @@ class TraceHost(Host):
             yield
         finally:
             self.dispatcher.enter(outer)
+
+    def runs_over(self, arguments: Sequence[Any], sources: Sequence[Any]) -> None:
+        self._sources.update((x.handle, source.handle) for x, source in zip(arguments, sources, strict=True))
+
+    def follows_data(self, x: Any) -> bool:
+        handles, scope = [x.handle], self.dispatcher.scope
+        while scope.outer is not None:
+            handles = [self._sources.get(leaf, leaf) for leaf in scope.tracer.part(handles)[1]]
+            if not scope.tracer.hidden.isdisjoint(handles):
+                return False
+            scope = scope.outer
+        # A question whose answer is the same for any values, so that the plan does not depend on them.
+        leaves, question = scope.tracer.part(handles)[1], Tracer()
+        for leaf in leaves:
+            question.placeholder(leaf.spec)
+        return scope.tracer.result(question.graph([Dispatcher(question).op("Identity", 0.0)]), leaves) is not None
 
     def branch(self, condition: Any, then: Body, otherwise: Body) -> list[Any]:
         sides = [_closure(then), _closure(otherwise)]

@@ -170,6 +170,32 @@ PROGRAMS = {
             s += sum((A * x)[i:i+2, 1-i:3-i]^2 * A[:2, :2]) + y[i*k:(i+1)*k] @ x + A[i:i+2, i] @ x[1:]
         s
     """,
+    "parts that grow": """
+        s = 0
+        up = arange(6.0)
+        for i in range(1, 6):
+            s += sum(log((up[i] - up[:i]) * x[0])) + max(y[i:] * x[1])^2 + prod(y[i:0:-2] * x[2])
+            s += y[:i][::-1] @ exp(up[1:i+1] * x[0]) + mean(sin(x[g[-i:]])) + y[:i+9][-1] * len(y[i:])
+        s
+    """,
+    "triangles": """
+        L = A * x
+        for i in range(3):
+            L[i, :i] = L[i, :i]^2 + dot(L[i, i:], x[i:]) * A[:i, 1]
+            x[i:] *= sum(mean(L[:i+1] @ A, axis=0))
+        L * x
+    """,
+    "groups": """
+        z = y * x[0]
+        for j in range(3):
+            z[g == j] = z[g == j]^2 - mean(y[g != j] * x[j])
+        z + sum([sum(v * x[j] for v in z[g == j]) + sum(z[g == j] > 0) for j in range(3)])
+    """,
+    "several targets": """
+        A[0, 1] = A[1, 0] = b = x[0]^2
+        c = d, e = x[1], b
+        A * d + e + c[0]
+    """,
     "comprehensions": """
         array([a * b for a in x for b in y if b > 0]) + sum(x[i] * x[j] for i in range(3) for j in range(i))
     """,

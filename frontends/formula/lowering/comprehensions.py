@@ -92,6 +92,7 @@ def _table(state: State, clauses: Sequence[syntax.Clause], items: Items, value: 
         )
 
     with state.opened([x._spec.row() for x in columns]) as body, state.frame.layer():
+        state.host.runs_over(body.arguments, columns)
         state.assign(target, items.item(iter(body.arguments)))
         found = guarded(0)
         body.results = [state.arithmetic.untyped_tensor(0 if found is UNUSED else found)]

@@ -1,13 +1,13 @@
 """Evaluates expressions, runs statements and calls functions, each by issuing its ops."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from tapewire.executor.ops.notation import Operand
 from tapewire.frontends.formula import foreign, habits, syntax
 from tapewire.frontends.formula.flow import Later
-from tapewire.frontends.formula.lowering import indexing
+from tapewire.frontends.formula.lowering import indexing, selections
 from tapewire.frontends.formula.lowering.branches import branch, choose, unless
 from tapewire.frontends.formula.lowering.builtins import BUILTINS, as_called
 from tapewire.frontends.formula.lowering.comprehensions import REDUCTIONS, comprehension, reduced
@@ -98,9 +98,9 @@ class Evaluation(State):
             case syntax.Operation(symbol="not"):
                 return self.arithmetic.negation(operands[0])
             case syntax.Operation():
-                return self.arithmetic.operate(node.symbol, *operands)
+                return selections.operate(self, node.symbol, *operands)
             case syntax.Compare():
-                return self.arithmetic.compare(node.symbols, operands)
+                return selections.elementwise(lambda *values: self.arithmetic.compare(node.symbols, values), operands)
             case syntax.Elements():
                 return self.arithmetic.measured(node.kind(operands))
             case syntax.Index():
@@ -156,10 +156,11 @@ class Evaluation(State):
 
     def _from_outside(self, name: str) -> FunctionValue | None:
         if name not in self._outside:
+            call: Callable[..., Any]
             if name in self.host.functions:
                 call = self._call_in_context
             elif name in BUILTINS or name in FUNCTIONS:
-                call = self._call_builtin if name in BUILTINS else self.arithmetic.call
+                call = self._call_builtin if name in BUILTINS else functools.partial(selections.call, self)
             else:
                 return None
             self._outside[name] = FunctionValue(name, functools.partial(call, name))
@@ -278,7 +279,7 @@ class Evaluation(State):
 
     def _updated(self, old: Any, chain: Sequence[Sequence[Any]], value: Any, symbol: str) -> Any:
         if not chain:
-            return self.arithmetic.operate(symbol, old, value)
+            return selections.operate(self, symbol, old, value)
         first, *later = chain
         if not later:
             return indexing.written(self, old, first, value, symbol)

@@ -29,6 +29,10 @@ class Host:
     # The piece whose ops are being issued.
     node: SyntaxNode
 
+    @property
+    def in_body(self) -> bool:
+        return False
+
     def tensor(self, literal: Any) -> Any:
         raise NotImplementedError
 
@@ -52,6 +56,14 @@ class Host:
 
     def inside(self, body: Body) -> AbstractContextManager[None]:
         """The block's ops go to the body. It may be entered again."""
+        raise NotImplementedError
+
+    def runs_over(self, arguments: Sequence[Operand], sources: Sequence[Operand]) -> None:
+        """Notes that these arguments of a body are the rows of those tensors, or count up from them."""
+        raise NotImplementedError
+
+    def follows_data(self, x: Operand) -> bool:
+        """Whether it follows from counters and from inputs that are not differentiated, and from nothing else."""
         raise NotImplementedError
 
     def branch(self, condition: Operand, then: Body, otherwise: Body) -> list[Any]:

@@ -1,7 +1,7 @@
 """Reads and writes parts of tensors, with what NumPy's indices may hold beyond those of `notation.py`.
 
 A mask becomes the positions where it is true, which must be known ahead. A slice that moves with a loop's counter
-becomes positions too, if its length stays the same.
+becomes positions too, if its length stays the same. In a loop, other slices and masks that move give a `Selection`.
 """
 
 from collections import defaultdict
@@ -12,6 +12,8 @@ import numpy as np
 
 from tapewire.executor.ops.assignment import assigned, incremented
 from tapewire.executor.ops.notation import Operand, op
+from tapewire.frontends.formula.lowering import selections
+from tapewire.frontends.formula.lowering.selections import Selection
 from tapewire.frontends.formula.lowering.state import State
 from tapewire.frontends.formula.lowering.values import Lazy, Sizes, describe, stacked_shape
 from tapewire.frontends.formula.syntax import with_remedy
@@ -29,13 +31,78 @@ def read(state: State, value: Any, items: Sequence[Any]) -> Any:
     if isinstance(value, list | tuple) and len(items) == 1 and (_stays_a_list(value) or _picks_one(value, items[0])):
         picked = value[_position(items[0], len(value))]
         return state.arithmetic.measured(type(value)(picked)) if isinstance(items[0], slice) else picked
+    if isinstance(value, Selection):
+        return _read_selection(state, value, items)
     x = state.arithmetic.tensor(value)
-    found = x[_subscript(state, x, items)]
+    try:
+        found = x[_subscript(state, x, items)]
+    except UnknownValueError:
+        first = next(i for i, item in enumerate(items) if stacked_shape(item) != () or i == len(items) - 1)
+        x = read(state, x, items[:first]) if first else x
+        if (positions := _moving_rows(state, x, items[first])) is None:
+            raise
+        return _within_rows(state, selections.rows_at(state, x, positions), items[first + 1 :])
     return state.arithmetic.weak(found) if state.arithmetic.is_weak(x) else found
 
 
 def written(state: State, value: Any, items: Sequence[Any], part: Any, symbol: str) -> Any:
     """The value with a part replaced, or with `symbol` applied to that part."""
+    try:
+        return _written(state, value, items, part, symbol)
+    except UnknownValueError:
+        *before, last = items
+        if any(stacked_shape(item) != () for item in before) or isinstance(last, Selection):
+            raise
+        if before:
+            return _written(state, value, before, written(state, read(state, value, before), [last], part, symbol), "")
+        x = state.arithmetic.untyped_tensor(value)
+        if not x._spec.is_float or (positions := _moving_rows(state, x, last)) is None:
+            raise
+    x = x.astype(state.arithmetic.float) if state.arithmetic.is_weak(x) else x
+    part = selections.operate(state, symbol, selections.rows_at(state, x, positions), part) if symbol else part
+    return selections.with_rows(x, positions, part if isinstance(part, Selection) else state.arithmetic.data(part))
+
+
+def _moving_rows(state: State, x: Any, item: Any) -> Selection | None:
+    """The positions on the first axis that a slice or a mask takes in this turn, if it can say."""
+    if not state.host.in_body or not x.ndim or not len(x):
+        return None
+    if isinstance(item, Selection):
+        return item if item.padded.ndim == 1 and item.padded.dtype != BOOL else None
+    if isinstance(item, slice):
+        _fixed_slice(slice(None, None, item.step))
+        is_scalar = all(bound is None or stacked_shape(bound) == () for bound in (item.start, item.stop))
+        return selections.of_slice(state, item, x) if is_scalar else None
+    mask = _as_mask(state, item)
+    if mask is None or mask.shape != x.shape[:1] or not state.host.follows_data(mask):
+        return None
+    return selections.of_mask(state, mask)
+
+
+def _read_selection(state: State, x: Selection, items: Sequence[Any]) -> Any:
+    first, *rest = items
+    if stacked_shape(first) == ():
+        at = state.arithmetic.tensor(first)
+        state.host.require((at >= -x.count) & (at < x.count), f"the index is out of range for this part; {FROM_ZERO}.")
+        return read(state, x.padded, [op("SelectV2", at < 0, at + x.count, at), *rest])
+    if not isinstance(first, slice):
+        x.fixed_count()
+    if (first := _fixed_slice(first)) != slice(None):
+        x = selections.rows_at(state, x.padded, selections.of_slice(state, first, x))
+    return _within_rows(state, x, rest)
+
+
+def _within_rows(state: State, x: Selection, items: Sequence[Any]) -> Selection:
+    """Indexes the later axes."""
+    if not all(item is None or item is ... or isinstance(item, slice) or stacked_shape(item) == () for item in items):
+        x.fixed_count()
+    if not items:
+        return x
+    found = x.padded[_subscript(state, x.padded, [slice(None), *items])]
+    return x.holding(state.arithmetic.weak(found) if state.arithmetic.is_weak(x.padded) else found)
+
+
+def _written(state: State, value: Any, items: Sequence[Any], part: Any, symbol: str) -> Any:
     arithmetic = state.arithmetic
     if isinstance(value, list | tuple) and _stays_a_list(value) and len(items) == 1 and type(items[0]) is not slice:
         copy, at = list(value), _position(items[0], len(value))
@@ -144,8 +211,8 @@ def _window(state: State, item: slice, size: int) -> Any:
         )
     except UnknownValueError:
         raise UnknownValueError(
-            "this slice's length changes as the formula runs, but shapes must be known ahead; a window such as "
-            "x[t-k:t] keeps its length, and sum(where(arange(len(x)) < t, x, 0)) adds up x[:t]."
+            "this slice's length is not known ahead. In a loop, that can be so for the first axis that is sliced; "
+            "otherwise keep the whole length, as in sum(where(arange(len(x)) < t, x, 0)) for sum(x[:t])."
         ) from None
     length, start = whole(length, "a slice's length"), state.arithmetic.tensor(item.start)
     ok = (start >= max(0, -length)) & (start <= min(size, size - length))

@@ -114,6 +114,7 @@ class _Loop:
         columns = items.columns(first, items.count)
 
         def turn(rows: Sequence[Any]) -> list[Any]:
+            self._state.host.runs_over(rows, columns)
             self._turn(None, items.item(iter(rows)))
             return []
 
@@ -130,6 +131,7 @@ class _Loop:
             own.append(state.host.tensor({"value": first, "dtype": "int64"}))
 
         def turn(given: Sequence[Any]) -> list[Any]:
+            state.host.runs_over(given[1:], own[1:])
             self._turn(given[-1])
             following = [x + 1 for x in given[1:]]
             goes_on = choose(state, state.frame.own(LEAVING), lambda: False, lambda: self._test(*following or [None]))

@@ -57,7 +57,7 @@ def describe(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"a {'list' if isinstance(value, list) else 'tuple'} of {len(value)}"
     if isinstance(value, Lazy):
-        return "a range, a zip or an enumerate"
+        return "a range, a zip, an enumerate or a part whose length changes"
     return shown(value) if isinstance(value, str) else "a slice" if isinstance(value, slice) else str(value)
 
 

@@ -99,10 +99,12 @@ class _Parser(ExpressionParser):
 
     def _assignment(self, start: Token, targets: list[SyntaxNode]) -> SyntaxNode:
         self.expect("=")
-        while self.at_binding():
-            targets.append(self._bound_name())
+        while True:
+            value = self._bound_name() if self.at_binding() else self._values()
+            if self.next.text != "=" or not isinstance(value, syntax.Name | syntax.Elements | syntax.Index):
+                break
+            targets.append(value)
             self.take()
-        value = self._values()
         for target in targets:
             self.check_target(target)
         return syntax.Assignment(self.span(start), [value], targets)
