@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,7 +25,10 @@ class RequirementError(InvalidArgumentError):
 
 
 def unmet(message: str, at: float) -> RequirementError:
-    return RequirementError(message.replace("{}", f"{at:.10g}"))
+    """A message that begins with a place in a formula gives it as fields too, as the formula's other errors do."""
+    place = re.match(r"[\w ]+, at (?:line (\d+), )?column (\d+)", message)
+    fields: dict[str, Any] = {"line": int(place[1] or 1), "column": int(place[2])} if place else {}
+    return RequirementError(message.replace("{}", f"{at:.10g}"), **fields)
 
 
 def _same(x: Any, *_: Any, **__: Any) -> Any:
