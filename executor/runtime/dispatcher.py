@@ -71,6 +71,18 @@ class Dispatcher:
         return self.op("BroadcastTo", scalar, shape=spec.shape)
 
 
+class QuietDispatcher(Dispatcher):
+    """For tensors that no tape needs, such as masks. An op that also takes another's tensor goes through that one.
+
+    Otherwise the order of an op's operands would decide whether the tapes see it.
+    """
+
+    __slots__ = ()
+
+    def for_operands(self, operands: Sequence[Any]) -> Dispatcher:
+        return next((x.dispatcher for x in operands if type(x) is Term and x.dispatcher is not self), self)
+
+
 class Term(Operand):
     """A handle with operators, for gradient rules and formulas."""
 
@@ -92,6 +104,8 @@ class Term(Operand):
                 signature.append(x)
         binding = known[0] if (known := cached_binding(name, signature, attrs)) else bind(name, signature, attrs)
         dispatcher = self.dispatcher
+        if type(dispatcher) is QuietDispatcher:
+            dispatcher = dispatcher.for_operands(operands)
         if binding.constants or binding.casts:
             dispatcher.prepare(binding, inputs)
         outputs = dispatcher.apply(binding.bound, inputs)

@@ -285,9 +285,7 @@ class Spectral(Batched):
         rank = step.bound.inputs[0].rank
         values, *vectors = (False if g is None else g.mask for g in gs)
         row = with_rank(values, rank - 1)[..., None, :] if isinstance(values, Term) else values
-        rows = [row, *(any_along(with_rank(x, rank), [rank - 2]) if isinstance(x, Term) else x for x in vectors)]
-        # An op that is issued through a mask must be seen by the outer tapes, like the rest of the rule.
-        return [Term(step.dispatcher, x.handle) if isinstance(x, Term) else x for x in rows]
+        return [row, *(any_along(with_rank(x, rank), [rank - 2]) if isinstance(x, Term) else x for x in vectors)]
 
 
 class LinearByRows(Batched):

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set
 
-from tapewire.executor.runtime.dispatcher import Dispatcher, Term
+from tapewire.executor.runtime.dispatcher import Dispatcher, QuietDispatcher, Term
 from tapewire.gradients.masks.step import Hazard, Mode, PathEntry, PathStep, Pin, Pinnable, is_ordinary
 from tapewire.gradients.masks.table import pattern_of
 from tapewire.gradients.registry import literal_value
@@ -28,7 +28,7 @@ class Survey:
     def __init__(self, dispatcher: Dispatcher, mode: Mode) -> None:
         self.steps: dict[int, PathStep] = {}
         self._dispatcher = dispatcher
-        self._quiet = Dispatcher(dispatcher.backend)
+        self._quiet = QuietDispatcher(dispatcher.backend)
         self._mode = mode
         self._pins: dict[int, Pin] = {}
         self._pinnable: dict[int, Pinnable] = {}
