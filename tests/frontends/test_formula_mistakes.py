@@ -117,6 +117,7 @@ EXPRESSIONS = [
     *(f"({{}} {symbol} {{}})" for symbol in ("+", "*", "-", "/", ">", "==", "and", "or", "is", "@")),
     *(f"{name}({{}})" for name in ("sum", "len", "f", "range", "enumerate", "reversed", "exp", "grad(f)", "vmap(f)")),
     *("(not {})", "({} if {} else {})", "{}[{}]", "{}[{}:{}]", "x[{}]", "({}, {})", "[{}, {}]", "({}).shape"),
+    *("x[:i]", "m[i:]", "x[g == i]"),
     *("(lambda u: {})", "[{} for i in {}]", "sum({} for u in {} if {})", "[{} for u in x if {}]", "zip({}, {})"),
 ]
 SIMPLE = ["t = {}", "u = {}", "t += {}", "x[{}] = {}", "m[{}] *= {}", "t, u = {}", "f = lambda u: {}"]

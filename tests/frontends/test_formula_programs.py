@@ -176,6 +176,7 @@ PROGRAMS = {
         for i in range(1, 6):
             s += sum(log((up[i] - up[:i]) * x[0])) + max(y[i:] * x[1])^2 + prod(y[i:0:-2] * x[2])
             s += y[:i][::-1] @ exp(up[1:i+1] * x[0]) + mean(sin(x[g[-i:]])) + y[:i+9][-1] * len(y[i:])
+            s += sum(y[i:][:i] * x[1]) + (y[:i] is None)
         s
     """,
     "triangles": """
@@ -332,3 +333,9 @@ def random_block(rng, depth, in_loop):
 def test_random_control_flow(http, seed):
     lines = ["i = 2", *random_block(random.Random(seed), 3, False), "return a + 2 * b + i"]
     check(http, "def f(a, b, c):\n" + "".join(f"  {line}\n" for line in lines) + "f(x[0], 0, y[0])")
+
+
+def test_a_mask_that_moves_follows_each_request_s_data(http):
+    expr = "[mean(y[g == j]) for j in range(2)]"
+    for g, expected in [([0, 0, 1], [1.5, 6]), ([0, 1, 1], [1, 4])]:
+        assert value_of(http, expr, inputs={"y": [1, 2, 6], "g": g}, wrt="y") == expected

@@ -100,7 +100,7 @@ class Evaluation(State):
             case syntax.Operation():
                 return selections.operate(self, node.symbol, *operands)
             case syntax.Compare():
-                return selections.elementwise(lambda *values: self.arithmetic.compare(node.symbols, values), operands)
+                return selections.compare(self, node.symbols, operands)
             case syntax.Elements():
                 return self.arithmetic.measured(node.kind(operands))
             case syntax.Index():

@@ -69,14 +69,20 @@ def _moving_rows(state: State, x: Any, item: Any) -> Selection | None:
         return None
     if isinstance(item, Selection):
         return item if item.padded.ndim == 1 and item.padded.dtype != BOOL else None
-    if isinstance(item, slice):
-        _fixed_slice(slice(None, None, item.step))
-        is_scalar = all(bound is None or stacked_shape(bound) == () for bound in (item.start, item.stop))
-        return selections.of_slice(state, item, x) if is_scalar else None
+    if _has_scalar_bounds(item):
+        return selections.of_slice(state, item, x)
     mask = _as_mask(state, item)
     if mask is None or mask.shape != x.shape[:1] or not state.host.follows_data(mask):
         return None
     return selections.of_mask(state, mask)
+
+
+def _has_scalar_bounds(item: Any) -> bool:
+    """Whether it is a slice between scalars. Its step must be known ahead."""
+    if not isinstance(item, slice):
+        return False
+    _fixed_slice(slice(None, None, item.step))
+    return all(bound is None or stacked_shape(bound) == () for bound in (item.start, item.stop))
 
 
 def _read_selection(state: State, x: Selection, items: Sequence[Any]) -> Any:
@@ -85,9 +91,9 @@ def _read_selection(state: State, x: Selection, items: Sequence[Any]) -> Any:
         at = state.arithmetic.tensor(first)
         state.host.require((at >= -x.count) & (at < x.count), f"the index is out of range for this part; {FROM_ZERO}.")
         return read(state, x.padded, [op("SelectV2", at < 0, at + x.count, at), *rest])
-    if not isinstance(first, slice):
+    if not _has_scalar_bounds(first):
         x.fixed_count()
-    if (first := _fixed_slice(first)) != slice(None):
+    if any(bound is not None for bound in (first.start, first.stop, first.step)):
         x = selections.rows_at(state, x.padded, selections.of_slice(state, first, x))
     return _within_rows(state, x, rest)
 

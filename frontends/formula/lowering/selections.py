@@ -111,7 +111,14 @@ def with_rows(x: Any, positions: Selection, part: Any) -> Any:
 def operate(state: State, symbol: str, *operands: Any) -> Any:
     """`Arithmetic.operate`, for operands that may be selections."""
     function = functools.partial(state.arithmetic.operate, symbol)
-    return _product(function, *operands) if symbol == "@" else elementwise(function, operands)
+    return _product(function, *operands) if symbol == "@" else _elementwise(function, operands)
+
+
+def compare(state: State, symbols: Sequence[str], operands: Sequence[Any]) -> Any:
+    """`Arithmetic.compare`, for operands that may be selections. `is None` is about the whole."""
+    if any(symbol.startswith("is") for symbol in symbols):
+        return state.arithmetic.compare(symbols, operands)
+    return _elementwise(lambda *values: state.arithmetic.compare(symbols, values), operands)
 
 
 def call(state: State, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
@@ -124,7 +131,7 @@ def call(state: State, name: str, arguments: Sequence[Any], keywords: Mapping[st
         return state.arithmetic.call(name, [], dict(zip(given, values, strict=True)))
 
     if is_elementwise(name):
-        return elementwise(function, list(given.values()))
+        return _elementwise(function, list(given.values()))
     if name in ("dot", "matmul") and len(given) == 2:
         return _product(function, *given.values())
     if name in _NEUTRAL and isinstance(x := given["x"], Selection) and "keepdims" not in given:
@@ -132,7 +139,7 @@ def call(state: State, name: str, arguments: Sequence[Any], keywords: Mapping[st
     return state.arithmetic.call(name, arguments, keywords)
 
 
-def elementwise(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+def _elementwise(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     for first in _selections(operands):
         return first.holding(function(*_side_by_side(operands)))
     return function(*operands)
