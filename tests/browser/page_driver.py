@@ -35,7 +35,7 @@ class Visitor:
     def __getitem__(self, selector):
         return self.page.locator(selector)
 
-    def wait(self, state="ready|failed"):
+    def wait(self, state="ready|failed|waiting"):
         expect(self["body"]).to_have_attribute("data-state", re.compile(f"^({state})$"))
         return self
 
@@ -53,6 +53,10 @@ class Visitor:
     def choose(self, content, name="run.csv"):
         self["#csv-file"].set_input_files({"name": name, "mimeType": "text/csv", "buffer": content})
         self.wait()
+
+    def choose_task(self, name):
+        self.page.get_by_role("radio", name=name, exact=True).check()
+        return self.wait()
 
     def type_at_end(self, selector, text):
         self[selector].press("Control+End")
@@ -108,13 +112,13 @@ class Visitor:
 
     def strokes(self, panel):
         """A curve's unbroken pieces, as rows of (x, y) that are read off the axes' labels."""
-        x_of = self._axis(self["#plot .x-tick"].all()[:-1], "x", 0)
-        y_of = self._axis(self[f".{panel} .y-tick"].all(), "y", 4)
+        x_of = self.axis(self["#plot .x-tick"].all()[:-1], "x", 0)
+        y_of = self.axis(self[f".{panel} .y-tick"].all(), "y", 4)
         pieces = self[f".{panel} .curve"].get_attribute("d").replace("h0", "").split("M")[1:]
         pixels = [np.array([point.split() for point in piece.split("L")], float) for piece in pieces]
         return [np.column_stack([x_of(piece[:, 0]), y_of(piece[:, 1])]) for piece in pixels]
 
     @staticmethod
-    def _axis(labels, attribute, baseline):
+    def axis(labels, attribute, baseline):
         places = [float(label.get_attribute(attribute)) - baseline for label in labels]
         return np.polynomial.Polynomial.fit(places, [float(label.text_content()) for label in labels], 1)

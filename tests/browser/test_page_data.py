@@ -10,7 +10,7 @@ ANSWER = [8.5, -13]
 
 
 def test_the_example_with_data(user):
-    user.press("Line fit")
+    user.press("Line loss")
     residuals = [x - y for x, y in enumerate([1.1, 2.9, 5.2, 6.8, 9.1])]
     sums = [sum(r * r for r in residuals), sum(2 * r * x for x, r in enumerate(residuals)), 2 * sum(residuals)]
     assert user.wait().results() == pytest.approx([total / 5 for total in sums])

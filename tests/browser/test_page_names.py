@@ -19,7 +19,7 @@ def test_each_input_says_where_its_value_comes_from(user):
 
 
 def test_a_column_that_goes_away_leaves_no_silent_1(user):
-    user.press("Line fit")
+    user.press("Line loss")
     user.wait().press("Clear")
     assert user.wait().cautions() == ["x and y have no value yet, so 1 is assumed."]
 

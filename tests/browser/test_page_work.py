@@ -42,7 +42,7 @@ def test_an_example_sets_the_work_aside(user):
     expect(user.wait()["#back-to-work"]).to_be_hidden()
     user.press("Wave")
     start_work(user.wait())
-    user.press("Line fit")
+    user.press("Line loss")
     user.wait().reload().press("Softmax")
     user.wait().press("Back to my work")
     check_work(user)

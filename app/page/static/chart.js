@@ -1,12 +1,11 @@
 // Draws a function above its derivative, on one horizontal axis.
 
+import { clamp, extent, line, roundedTo, scale, tickLabel, ticks, widthOf, within } from "./axes.js";
 import { html, svg } from "./dom.js";
-import { rounded } from "./numbers.js";
 
 const MARGIN = { left: 40, right: 10, top: 22, bottom: 36 };
 const PANELS = [{ top: MARGIN.top, height: 170 }, { top: MARGIN.top + 170 + 30, height: 120 }];
 const BOTTOM = PANELS[1].top + PANELS[1].height;
-const CHARACTER_WIDTH = 7;
 
 /** The picture, and under it the numbers at the pointer: as ordinary text, so that they wrap and are never cut off. */
 export function drawChart({ xs, curves, point, xLabel, labels, moveTo }, width) {
@@ -81,60 +80,11 @@ export function drawChart({ xs, curves, point, xLabel, labels, moveTo }, width) 
   return [picture, html("p", { class: "readouts" }, readouts)];
 }
 
-/** With enough digits to tell it from its neighbours, however narrow the range. */
-function within(number, low, high) {
-  const needed = 3 + Math.ceil(Math.log10(Math.abs(number) / (high - low)));
-  return rounded(number, clamp(needed || 0, 5, 17));
-}
-
 /** Whether the slopes contradict the steps between the points: then the curve through them is not the function's. */
 export function isTooCoarse({ xs, curves: [ys, slopes] }) {
   const [low, high] = extent(ys, true);
   const error = (i) => Math.abs(ys[i] - ys[i - 1] - ((xs[i] - xs[i - 1]) * (slopes[i] + slopes[i - 1])) / 2);
   return xs.filter((_, i) => i > 0 && error(i) > (high - low) / 4).length > xs.length / 8;
-}
-
-const tickLabel = (number) => rounded(number, 15);
-
-const widthOf = (numbers) => CHARACTER_WIDTH * Math.max(0, ...numbers.map((number) => tickLabel(number).length));
-
-const clamp = (number, low, high) => Math.min(Math.max(number, low), high);
-
-/** In halves, so that the widest range of floats does not overflow; clamped to what SVG can draw. */
-const scale = (low, high, start, end) => (number) =>
-  Number(clamp(start + ((number / 2 - low / 2) / (high / 2 - low / 2)) * (end - start), -1e6, 1e6).toFixed(2));
-
-/** To the decimal place of `step`. */
-function roundedTo(number, step) {
-  const exponent = Math.floor(Math.log10(step));
-  const short = Number(`${Math.round(number / 10 ** exponent)}e${exponent}`);
-  return Number.isFinite(short) ? short : number;
-}
-
-/** About `count` round numbers in the range. */
-function ticks(low, high, count) {
-  const least = (high / 2 - low / 2) / (Math.max(count, 2) / 2);
-  const unit = 10 ** Math.floor(Math.log10(least));
-  const step = unit * ([1, 2, 5].find((factor) => factor * unit * 1.3 >= least) ?? 10);
-  const first = Math.ceil(low / step);
-  const length = clamp(Math.floor(high / step) - first + 1, 0, 40);
-  return Array.from({ length }, (_, i) => roundedTo((first + i) * step, step));
-}
-
-/** The range to show. Beside a pole it leaves out the extremes, which would flatten all the rest. */
-function extent(ys, hasPole) {
-  const sorted = ys.filter(Number.isFinite).sort((a, b) => a - b);
-  let [low, high] = [sorted[0] ?? 0, sorted.at(-1) ?? 0];
-  const cut = Math.floor(sorted.length / 20);
-  const [innerLow, innerHigh] = [sorted[cut], sorted.at(-1 - cut)];
-  const inner = innerHigh - innerLow;
-  if (hasPole && inner > 0 && high - low > 4 * inner) {
-    [low, high] = [Math.max(low, innerLow - inner / 2), Math.min(high, innerHigh + inner / 2)];
-  }
-  // A curve that is flat but for rounding is drawn flat.
-  const size = Math.max(Math.abs(low), Math.abs(high));
-  const room = size < 1e-300 ? 1 : high - low > size * 1e-11 ? high / 14 - low / 14 : size / 2;
-  return [Math.max(low - room, -Number.MAX_VALUE), Math.min(high + room, Number.MAX_VALUE)];
 }
 
 /** The points to which the function jumps, as at a pole or a step: neither end's slope leads that way or that far. */
@@ -146,14 +96,4 @@ function jumps(xs, ys, slopes) {
     return Math.abs(rise) > (high - low) / 50 && explained < Math.abs(rise) / 10;
   };
   return new Set([...xs.keys()].filter((i) => i > 0 && isJump(i)));
-}
-
-/** Lifts the pen at the breaks and where a value is not finite. A point on its own is a dot. */
-function line(points, toX, toY, breaks) {
-  const stroke = ([x, y], i) => {
-    if (!Number.isFinite(y)) return "";
-    const isJoined = i > 0 && Number.isFinite(points[i - 1][1]) && !breaks.has(i);
-    return isJoined ? `L${toX(x)} ${toY(y)}` : `M${toX(x)} ${toY(y)}h0`;
-  };
-  return points.map(stroke).join("");
 }

@@ -6,6 +6,7 @@ import { KEY_VARIABLE, LANGUAGES } from "./snippets.js";
 
 const MAX_SHOWN = 20_000;
 
+let route = null;
 let request = null;
 let code = "";
 
@@ -15,11 +16,11 @@ export function restoreLanguage(name) {
   for (const choice of byId("languages").querySelectorAll("input")) choice.checked ||= choice.value === name;
 }
 
-export function showCode(newRequest) {
-  request = newRequest;
+export function showCode(newRoute, newRequest) {
+  [route, request] = [newRoute, newRequest];
   if (!request) return;
   const write = LANGUAGES[saveLanguage()];
-  code = write(new URL("v1/grad", location.href).href, request, hasKey());
+  code = write(new URL(route, location.href).href, request, hasKey());
   const isCut = code.length > MAX_SHOWN;
   byId("code").textContent = isCut ? `${code.slice(0, MAX_SHOWN)} …` : code;
   byId("copy").textContent = "Copy";
@@ -51,6 +52,6 @@ export function startCode() {
   const choice = (name, i) =>
     html("label", {}, html("input", { type: "radio", name: "language", value: name, checked: i === 0 }), name);
   byId("languages").append(...Object.keys(LANGUAGES).map(choice));
-  byId("languages").addEventListener("change", () => showCode(request));
+  byId("languages").addEventListener("change", () => showCode(route, request));
   byId("copy").addEventListener("click", copy);
 }

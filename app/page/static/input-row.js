@@ -1,4 +1,4 @@
-// One name of the formula: its value, where that comes from, and whether to differentiate for it.
+// One name of the formula: its value, where that comes from, whether it is ticked, and its bounds as an unknown.
 
 import { codesText } from "./data-report.js";
 import { button, html, showOrHide } from "./dom.js";
@@ -10,6 +10,7 @@ import { Problem } from "./service.js";
 
 const SHOWN_NUMBERS = 4;
 const SHOWN_SUGGESTIONS = 3;
+const SIDES = ["Lower", "Upper"];
 const STARTS = new Map([
   // To the service `e` is a name like any other, but whoever types e^x means Euler's number.
   ["e", { text: String(Math.E), origin: "Euler's e", isTicked: false }],
@@ -27,13 +28,15 @@ export class InputRow {
   #changed;
   #table = null;
   #isShown = false;
+  #hasExampleBounds;
 
   constructor(name, saved, onChange) {
     const start = STARTS.get(normal(name));
     const state = { text: "1", origin: "assumed", isTicked: true, isColumnTicked: false, chosen: null, ...start, ...saved };
     Object.assign(this, { name, origin: state.origin, chosen: state.chosen });
     this.#changed = onChange;
-    const tick = (checked) => html("input", { type: "checkbox", checked, "aria-label": `Differentiate for ${name}` });
+    this.#hasExampleBounds = state.origin === "example";
+    const tick = (checked) => html("input", { type: "checkbox", checked });
     [this.typedTick, this.columnTick] = [tick(state.isTicked), tick(state.isColumnTicked)];
     this.field = html("input", {
       value: state.text,
@@ -43,6 +46,19 @@ export class InputRow {
       autocapitalize: "off",
       input: () => this.type(this.field.value),
     });
+    this.boundFields = SIDES.map((side, i) =>
+      html("input", {
+        value: state.bounds?.[i] ?? "",
+        placeholder: side.toLowerCase(),
+        "aria-label": `${side} bound of ${name}`,
+        autocomplete: "off",
+        input: () => {
+          this.#hasExampleBounds = false;
+          this.#changed();
+        },
+      }),
+    );
+    this.boundPair = html("span", { class: "bounds", hidden: true }, this.boundFields);
     this.label = html("label", { title: name });
     this.preview = html("span", { class: "from-csv" });
     this.source = html("span", {});
@@ -72,7 +88,8 @@ export class InputRow {
 
   save() {
     const [isTicked, isColumnTicked] = [this.typedTick.checked, this.columnTick.checked];
-    return { text: this.field.value, origin: this.origin, isTicked, isColumnTicked, chosen: this.chosen };
+    const bounds = this.boundFields.map((field) => field.value);
+    return { text: this.field.value, origin: this.origin, isTicked, isColumnTicked, chosen: this.chosen, bounds };
   }
 
   type(text) {
@@ -93,7 +110,9 @@ export class InputRow {
   forgetData() {
     this.chosen = null;
     this.#isShown = false;
-    if (this.origin === "example") this.origin = "left over";
+    if (this.origin !== "example") return;
+    this.origin = "left over";
+    if (this.#hasExampleBounds) for (const field of this.boundFields) field.value = "";
   }
 
   /** Looks for its column in the table, and shows what it found. */
@@ -113,19 +132,37 @@ export class InputRow {
     // Putting the field back would take the focus from it.
     if (!this.element.contains(value)) {
       this.label.replaceChildren(tick, html("code", {}, this.name));
-      this.element.replaceChildren(this.label, value, this.source, this.hint);
+      this.element.replaceChildren(this.label, value, this.boundPair, this.source, this.hint);
     }
     this.#showSource();
     // The button that had the focus is gone.
     if (isHintFocused) tick.focus();
   }
 
+  /** A tick marks an unknown when `isEstimating`, and otherwise an input to differentiate for. */
+  showRole(isEstimating) {
+    const label = `${isEstimating ? "Estimate" : "Differentiate for"} ${this.name}`;
+    for (const tick of [this.typedTick, this.columnTick]) tick.setAttribute("aria-label", label);
+    for (const field of this.boundFields) field.removeAttribute("aria-invalid");
+    this.boundPair.hidden = !(isEstimating && this.isTicked);
+  }
+
+  /** The lower and the upper bound. One that is left empty is null. */
+  bounds() {
+    const read = (field, i) => (field.value.trim() ? this.#parsed(field, `${SIDES[i].toLowerCase()} bound`) : null);
+    return this.boundFields.map(read);
+  }
+
   value() {
+    return this.column?.values ?? this.#parsed(this.field, "value");
+  }
+
+  #parsed(field, what) {
     try {
-      return this.column?.values ?? parseValue(this.field.value);
+      return parseValue(field.value);
     } catch (error) {
-      this.field.setAttribute("aria-invalid", "true");
-      throw new Problem(`The value of ${this.name}: ${error.message}.`);
+      field.setAttribute("aria-invalid", "true");
+      throw new Problem(`The ${what} of ${this.name}: ${error.message}.`);
     }
   }
 

@@ -35,11 +35,14 @@ export function restoreInputs(saved) {
 
 /**
  * Shows the rows of these names. Gives their `values`, the names that are ticked (`wrt`), those that are no
- * columns (`varied`), and `cautions` to show beside the answer.
+ * columns (`varied`), and `cautions` to show beside the answer. When `isEstimating`, the ticked ones have `bounds`.
  */
-export function readInputs(names, table) {
+export function readInputs(names, table, isEstimating) {
   const used = names.map(rowOf);
-  used.forEach((row) => row.show(table));
+  for (const row of used) {
+    row.show(table);
+    row.showRole(isEstimating);
+  }
   const list = byId("inputs");
   // Putting a row back would take the focus from it.
   if (used.length !== list.children.length || used.some((row, i) => row.element !== list.children[i])) {
@@ -50,21 +53,27 @@ export function readInputs(names, table) {
   const doubtful = used.find((row) => row.isInDoubt);
   if (doubtful) throw new Problem(doubtful.question);
   const typed = used.filter((row) => !row.column);
+  const ticked = used.filter((row) => row.isTicked);
+  const unknowns = isEstimating ? ticked : [];
+  const dropped = typed.length < used.length ? droppedRows(table.report) : [];
   return {
     values: new Map(used.map((row) => [row.name, row.value()])),
-    wrt: used.filter((row) => row.isTicked).map((row) => row.name),
+    wrt: ticked.map((row) => row.name),
+    bounds: new Map(unknowns.map((row) => [row.name, row.bounds()])),
     varied: typed.map((row) => row.name),
-    cautions: [...cautionsFor(typed, names, table), ...(typed.length < used.length ? droppedRows(table.report) : [])],
+    cautions: [...cautionsFor(typed, unknowns, names, table), ...dropped],
   };
 }
 
-function cautionsFor(typed, names, table) {
-  const namesOf = (origin) => typed.filter((row) => row.origin === origin).map((row) => row.name);
+function cautionsFor(typed, unknowns, names, table) {
+  // An unknown's value is only its start, so it needs no excuse.
+  const given = typed.filter((row) => !unknowns.includes(row));
+  const namesOf = (origin, among = given) => among.filter((row) => row.origin === origin).map((row) => row.name);
   const [assumed, leftOver] = [namesOf("assumed"), table.columns.size ? namesOf("left over") : []];
   const have = (some) => `${listed(some)} ${some.length > 1 ? "have" : "has"}`;
   const lack = table.columns.size ? "no column and no typed value" : "no value yet";
   const passedOver = typed.filter((row) => row.nearColumns.length);
-  const products = assumed.map((name) => [name, asProduct(name, [...names, ...table.columns.keys()])]);
+  const products = namesOf("assumed", typed).map((name) => [name, asProduct(name, [...names, ...table.columns.keys()])]);
   return [
     ...(assumed.length ? [`${have(assumed)} ${lack}, so 1 is assumed.`] : []),
     ...products.filter(([, product]) => product).map(([name, product]) => `${name} is one name. To multiply, write ${product}.`),

@@ -2,6 +2,7 @@
 
 const DECIMAL = /^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i;
 const MAX_LINE = 100;
+const MAX_LISTED_ELEMENTS = 200;
 const WORDS = new Map([["nan", NaN], ["inf", Infinity], ["infinity", Infinity], ["∞", Infinity], ["pi", Math.PI], ["π", Math.PI]]);
 
 /** A number, or nested lists in brackets. Throws a SyntaxError that says what is wrong. */
@@ -58,8 +59,16 @@ export const shapeText = (shape) => `[${shape.join(", ")}]`;
 export const flatNumbers = (value) => [value].flat(Infinity).map(Number);
 
 /** The index of the element that comes at `position` in row order. */
-export const indexAt = (position, shape) =>
+const indexAt = (position, shape) =>
   shape.map((length, axis) => Math.floor(position / sizeOf(shape.slice(axis + 1))) % length);
+
+/** The first elements of a tensor, each with a label such as `z[0]`. */
+export function elements(name, shape) {
+  return Array.from({ length: Math.min(sizeOf(shape), MAX_LISTED_ELEMENTS) }, (_, position) => {
+    const index = indexAt(position, shape);
+    return { name, position, index, label: shape.length ? name + shapeText(index) : name };
+  });
+}
 
 /** Few digits, for a label. Zeros never stand in for the last ones: 123456 is not written 123460. */
 export const rounded = (number, digits = 5) => {
@@ -89,6 +98,7 @@ export const bracketed = (items) => {
 /** JSON in ASCII. A Map stands for an object whose keys came from the user. */
 export function toJson(value) {
   if (typeof value === "number") return Number.isFinite(value) ? spelled(value) : `"${value}"`;
+  if (typeof value === "boolean") return String(value);
   if (typeof value === "string") return JSON.stringify(value).replace(/[^ -~]/g, (unit) => `\\u${hex(unit, 4)}`);
   if (Array.isArray(value)) return bracketed(value.map(toJson));
   return `{${entriesOf(value).map(([name, item]) => `${toJson(name)}: ${toJson(item)}`).join(", ")}}`;
@@ -100,3 +110,5 @@ export const hex = (character, width) => character.codePointAt(0).toString(16).p
 
 /** In an input's position a string is an id, so a lone NaN or infinity needs wrapping. */
 export const asLiteral = (value) => (Array.isArray(value) || Number.isFinite(value) ? value : { value });
+
+export const asLiterals = (values) => new Map([...values].map(([name, value]) => [name, asLiteral(value)]));

@@ -2,14 +2,13 @@
 
 import { drawChart, isTooCoarse } from "./chart.js";
 import { byId, html, onResize } from "./dom.js";
-import { asLiteral, flatNumbers, indexAt, rounded, shapeOf, shapeText, sizeOf } from "./numbers.js";
+import { asLiteral, elements, flatNumbers, rounded, shapeOf, sizeOf } from "./numbers.js";
 import { rangeText, readRange, setRange, startRange } from "./plot-range.js";
 import { KeyNeeded, Outage, Problem, call } from "./service.js";
 
 const POINTS = 241;
 // Every point carries a copy of the whole input.
 const MAX_INPUT_SIZE = 32;
-const MAX_LISTED_ELEMENTS = 200;
 const MAX_REPLY_NUMBERS = 1e6;
 const LEAST_WIDTH = 240;
 const USUAL_AXES = ["x", "t"];
@@ -106,13 +105,6 @@ async function sample({ expr, values, varied, wrt, valueShape }, signal) {
     choose(along.name, typed(replaced(start, along.index, x)));
   };
   return { xs, curves: [ys, slopes], point, xLabel: along.label, labels: [element.label, `∂/∂${along.label}`], moveTo };
-}
-
-function elements(name, shape) {
-  return Array.from({ length: Math.min(sizeOf(shape), MAX_LISTED_ELEMENTS) }, (_, position) => {
-    const index = indexAt(position, shape);
-    return { name, position, index, label: shape.length ? name + shapeText(index) : name };
-  });
 }
 
 /** Fills a menu, and chooses the wanted entry or else the first. */

@@ -33,13 +33,13 @@ export function showCautions(warnings, cautions) {
   showOrHide(byId("cautions"), ...[...warnings.map(withCode), ...cautions].map((sentence) => html("li", {}, sentence)));
 }
 
-/** With no message, clears it. Given a place in the formula, it also shows that place. */
-export function showProblem(message, place) {
+/** With no message, clears it. It also shows the `place` in the formula, or a button that is the `remedy`. */
+export function showProblem(message, { place, remedy } = {}) {
   // Only a word that cannot be one of the user's names gets a capital.
   const sentence = message?.replace(/^(the|line|column|input) /, (word) => word[0].toUpperCase() + word.slice(1));
   // A screen reader would say it again at every retry.
   if (!place && sentence === byId("problem").textContent) return;
-  showOrHide(byId("problem"), sentence, place && pointer(place));
+  showOrHide(byId("problem"), sentence, remedy ?? (place && pointer(place)));
   byId("formula").setAttribute("aria-invalid", String(Boolean(place)));
 }
 

@@ -3,6 +3,8 @@
 import { toJson } from "./numbers.js";
 import { readStored, store } from "./storage.js";
 
+export const MAX_REPLY_NUMBERS = 2e6;
+
 const KEY_ITEM = "tapewire key";
 const TYPING_PAUSE_MS = 120;
 const TRY_LATER = new Set([429, 502, 503, 504]);

@@ -48,6 +48,7 @@ function python(url, body, needsKey) {
 function inPython(value) {
   if (typeof value === "string") return quoted(value);
   if (typeof value === "number") return toJson(value);
+  if (typeof value === "boolean") return value ? "True" : "False";
   if (Array.isArray(value)) return bracketed(value.map(inPython));
   return `{${entriesOf(value).map(([name, item]) => `${quoted(name)}: ${inPython(item)}`).join(", ")}}`;
 }
@@ -117,6 +118,7 @@ function r(url, body, needsKey) {
 
 function inR(value) {
   if (typeof value === "string") return quoted(value);
+  if (typeof value === "boolean") return value ? "TRUE" : "FALSE";
   if (typeof value === "number") return Number.isFinite(value) ? numberInR(value) : String(value).replace("Infinity", "Inf");
   if (Array.isArray(value)) {
     // A vector of one would be unboxed, and so lose its axis.

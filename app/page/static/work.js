@@ -7,6 +7,7 @@ import { EXAMPLES } from "./examples.js";
 import { restoreInputs, saveInputs } from "./inputs.js";
 import { restorePlot, savePlot } from "./plot.js";
 import { readStored, store } from "./storage.js";
+import { restoreTask, saveTask } from "./task.js";
 
 const WORK_ITEM = "tapewire work";
 
@@ -15,15 +16,18 @@ const back = byId("back-to-work");
 let untouched = "";
 let setAside = null;
 
-const save = () => ({ formula: byId("formula").value, inputs: saveInputs(), data: saveData(), plot: savePlot() });
+function save() {
+  return { formula: byId("formula").value, inputs: saveInputs(), data: saveData(), plot: savePlot(), task: saveTask() };
+}
 
 const isUntouched = () => JSON.stringify(save()) === untouched;
 
-function restore({ formula, inputs, data, plot }) {
+function restore({ formula, inputs, data, plot, task }) {
   byId("formula").value = formula;
   restoreInputs(inputs);
   restoreData(data);
   restorePlot(plot);
+  restoreTask(task);
 }
 
 function putAside(work) {
@@ -31,9 +35,9 @@ function putAside(work) {
   back.hidden = !work;
 }
 
-function openExample({ formula, inputs, columns = [], csv, plot }) {
-  const given = Object.entries(inputs).map(([name, text]) => [name, { text, origin: "example" }]);
-  restore({ formula, inputs: [...given, ...columns.map((name) => [name, {}])], data: { csv }, plot });
+function openExample({ formula, inputs, bounds = {}, columns = [], csv, plot = {}, task }) {
+  const given = Object.entries(inputs).map(([name, text]) => [name, { text, origin: "example", bounds: bounds[name] }]);
+  restore({ formula, inputs: [...given, ...columns.map((name) => [name, {}])], data: { csv }, plot, task });
   untouched = JSON.stringify(save());
 }
 
@@ -47,13 +51,13 @@ function keep(opening) {
   choices.some((choice) => store(WORK_ITEM, isAsOpened ? "" : JSON.stringify(choice)));
 }
 
-/** Opens the work that the tab has kept, or else the first example. */
-export function startWork(onChange) {
+/** Opens the work that the tab has kept, or else the first example. `onExample` is called when one is chosen. */
+export function startWork(onChange, onExample) {
   for (const [name, example] of Object.entries(EXAMPLES)) {
     const open = () => {
       if (!isUntouched()) putAside(save());
       openExample(example);
-      onChange();
+      onExample();
     };
     back.before(button(open, name));
   }

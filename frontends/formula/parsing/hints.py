@@ -40,7 +40,7 @@ _HABITS = [
     (r"&$", r"&", "write `and`, or (a) & (b) for each element"),
     (r"\|$", r"\|", "write `or`, or (a) | (b) for each element"),
     (r"[\w)\]]\s*$", r"~=", "write != for 'not equal'"),
-    (r"[\w)\]]\s*$", r"~", "add the log density to the value: y ~ normal(m, s) is sum(normal_lpdf(y, m, s))"),
+    (r"[\w)\]]\s*$", r"~", "y ~ normal(m, s) is sum(normal_lpdf(y, m, s)), and for a fit y ~ a*x is y - a*x"),
     (r"[\w)\]]\s*\.$", r"[*/^]", "operators already work element by element, so leave out the dot"),
     (r"\b(?:stats|dist|distributions)\.$", r"\w", "densities have Stan's names, as in normal_lpdf(y, mu, sigma)"),
     (
