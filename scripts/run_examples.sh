@@ -12,7 +12,7 @@ for language; do
     curl) needs curl curl --version; needs jq jq --version ;;
     javascript) needs nodejs node --version ;;
     typescript) needs npm npm --version ;;
-    r) needs 'r-base-core r-cran-httr r-cran-jsonlite' Rscript -e 'library(httr); library(jsonlite)' ;;
+    r) needs 'r-base-core r-cran-httr r-cran-jsonlite r-cran-lme4' Rscript -e 'find.package(c("httr", "jsonlite", "lme4"))' ;;
     go) needs golang-go go version ;;
     java) needs default-jdk-headless javac --version; needs libgoogle-gson-java test -f "$gson" ;;
     *) echo "There is no example for '$language'; see docs/languages.md." >&2; exit 2 ;;
@@ -41,7 +41,7 @@ run() {
     curl) examples/curl/fit.sh ;;
     javascript) node examples/javascript/fit.mjs ;;
     typescript) (cd examples/typescript && npm ci --no-audit --no-fund && npm start --silent) ;;
-    r) Rscript examples/r/fit.R ;;
+    r) Rscript examples/r/fit.R && Rscript examples/r/mixed.R ;;
     go) go run examples/go/fit.go ;;
     java) java -cp "$gson" examples/java/Fit.java ;;
   esac

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Uploads a CSV, and fits a Poisson failure rate to it by Newton's method. Needs curl and jq.
+# Uploads a CSV, and fits a four-parameter dose-response curve to it. Needs curl and jq.
+# The data are run 1 of R's DNase, an ELISA assay from Davidian and Giltinan (1995).
 set -euo pipefail
 shopt -s inherit_errexit
-data=$(dirname "$0")/failures.csv
 
 call() { # METHOD PATH [curl's options]
   local reply
@@ -15,16 +15,17 @@ C=/v1/contexts/$(call POST /v1/contexts -d '{}' | jq -r .id)
 trap 'call DELETE "$C" > /dev/null' EXIT
 
 # Each column of numbers becomes a tensor, named by its heading. -d would drop the file's line ends.
-call PUT "$C/columns" -H 'Content-Type: text/csv' --data-binary "@$data" > /dev/null
-call PUT "$C/functions/loss" -d '{"params": ["a"], "expr": "sum(exp(a) * hours - a * failures)"}' > /dev/null
+call PUT "$C/columns" -H 'Content-Type: text/csv' --data-binary "@$(dirname "$0")/assay.csv" > /dev/null
+call PUT "$C/functions/residuals" -d '{"params": ["bottom", "top", "ec50", "hill"],
+  "expr": "bottom + (top - bottom) / (1 + (ec50 / conc)^hill) - density"}' > /dev/null
 
-a=-2 # the logarithm of the rate
-for _ in {1..8}; do
-  a=$(call POST "$C/functions/loss/grad" -d "{\"inputs\": {\"a\": $a}, \"wrt\": [\"a\"], \"hessian\": true}" |
-    jq --argjson a "$a" '$a - .gradients.a / .hessian.a.a')
-done
+fit=$(call POST "$C/functions/residuals/fit" -d '{"inputs": {"bottom": 0, "top": 1, "ec50": 1, "hill": 1},
+  "wrt": ["bottom", "top", "ec50", "hill"], "lower": {"ec50": 0}}')
+jq -r '(.solution | keys_unsorted[]) as $name | "\($name) = \(.solution[$name]) ± \(.std_errors[$name])"' <<< "$fit"
+jq -r '.message, .warnings[]' <<< "$fit"
 
-# The likeliest rate is all the failures over all the hours.
-awk -F, -v a="$a" 'NR > 1 { hours += $2; failures += $3 } END {
-  printf "%.9f failures an hour; the closed form gives %.9f\n", exp(a), failures / hours
-  exit !((exp(a) - failures / hours) ^ 2 < 1e-24) }' "$data"
+# The estimates and errors that R's nls gives.
+nls='{"bottom": [-0.0078971748, 0.017199706], "top": [2.3772388693, 0.109516322],
+      "ec50": [4.5149897979, 0.460889400], "hill": [0.9411068189, 0.050480378]}'
+jq -e --argjson nls "$nls" '.converged and ([($nls | keys[]) as $name |
+  .solution[$name] / $nls[$name][0], .std_errors[$name] / $nls[$name][1]] | all(. - 1 | fabs < 1e-4))' <<< "$fit" > /dev/null
