@@ -31,6 +31,11 @@ def warnings(program: Program) -> Iterator[str]:
                     f"{program.quote(node)}, at {program.place(node)}, compares with a negative number. "
                     "Write = to assign, or `< -` to compare."
                 )
+        elif _looks_like_append(node):
+            yield (
+                f"{program.quote(node)}, at {program.place(node)}, adds to every element, and does not append. Write a "
+                "comprehension, or start from zeros(n) and assign its parts."
+            )
         elif isinstance(node, syntax.Loop):
             has_loop = True
         elif isinstance(node, syntax.Operation) and node.symbol == "*" and _is_list_of_one(node.operands[0]):
@@ -45,6 +50,17 @@ def warnings(program: Program) -> Iterator[str]:
 
 def _is_list_of_one(node: SyntaxNode) -> bool:
     return isinstance(node, syntax.Elements) and len(node.operands) == 1
+
+
+def _looks_like_append(node: SyntaxNode) -> bool:
+    """`h += [v]`, `h = h + [v]` or `h = [v] + h`."""
+    if not isinstance(node, syntax.Assignment):
+        return False
+    value = node.operands[0]
+    if node.symbol or not isinstance(value, syntax.Operation):
+        return node.symbol == "+" and _is_list_of_one(value)
+    has_own_name = any(isinstance(x, syntax.Name) and x.name == node.name for x in value.operands)
+    return value.symbol == "+" and has_own_name and any(map(_is_list_of_one, value.operands))
 
 
 def is_extreme_of_two(node: SyntaxNode) -> bool:

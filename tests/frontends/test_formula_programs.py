@@ -339,3 +339,9 @@ def test_a_mask_that_moves_follows_each_request_s_data(http):
     expr = "[mean(y[g == j]) for j in range(2)]"
     for g, expected in [([0, 0, 1], [1.5, 6]), ([0, 1, 1], [1, 4])]:
         assert value_of(http, expr, inputs={"y": [1, 2, 6], "g": g}, wrt="y") == expected
+
+
+def test_a_risk_set_s_sum_does_not_overflow(http):
+    expr = "sum([z[i] - log(sum(exp(z[i:]))) for i in range(3)])"
+    found = answer(http.post("/v1/grad", json={"expr": expr, "inputs": {"z": [3000, 1000, 2000]}, "wrt": "z"}))
+    assert found == {"value": -1000, "gradients": {"z": [0, 1, -1]}}

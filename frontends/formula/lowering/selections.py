@@ -8,7 +8,7 @@ its NaNs out of the gradients. Any other use is refused.
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from tapewire.executor.ops.assignment import assigned
@@ -40,9 +40,13 @@ class Selection(Items):
     """The first `count` rows of `padded`."""
 
     padded: Any
+    # If it is `exp` of a selection: that one. Its padding then goes in as -inf, so that log(sum(...)) stays stable.
+    exponent: "Selection | None" = None
 
     def filled(self, padding: Any) -> Any:
         """As a tensor, with this in the other rows."""
+        if self.exponent is not None and padding is False:
+            return self.state.arithmetic.call("exp", [self.exponent.filled(-math.inf)], {})
         x = self.padded
         kept = (_row_numbers(x, len(x)) < self.count).reshape((len(x),) + (1,) * (x.ndim - 1))
         if isinstance(padding, bool) and x.dtype != BOOL:
@@ -130,6 +134,8 @@ def call(state: State, name: str, arguments: Sequence[Any], keywords: Mapping[st
     def function(*values: Any) -> Any:
         return state.arithmetic.call(name, [], dict(zip(given, values, strict=True)))
 
+    if name == "exp":
+        return replace(_elementwise(function, [given["x"]]), exponent=given["x"])
     if is_elementwise(name):
         return _elementwise(function, list(given.values()))
     if name in ("dot", "matmul") and len(given) == 2:
