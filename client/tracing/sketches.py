@@ -77,6 +77,13 @@ class SketchHost(Host):
     def inside(self, body: Body) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def runs_over(self, arguments: Sequence[Operand], sources: Sequence[Operand]) -> None:
+        pass
+
+    def follows_data(self, x: Operand) -> bool:
+        """The service decides, as only it knows what is differentiated."""
+        return True
+
     def branch(self, condition: Operand, then: Body, otherwise: Body) -> list[Any]:
         return [Sketch(x._spec) for x in then.results]
 

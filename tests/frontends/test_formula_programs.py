@@ -345,3 +345,12 @@ def test_a_risk_set_s_sum_does_not_overflow(http):
     expr = "sum([z[i] - log(sum(exp(z[i:]))) for i in range(3)])"
     found = answer(http.post("/v1/grad", json={"expr": expr, "inputs": {"z": [3000, 1000, 2000]}, "wrt": "z"}))
     assert found == {"value": -1000, "gradients": {"z": [0, 1, -1]}}
+
+
+def test_the_python_client_takes_parts_that_move(blocking):
+    f = blocking.formula("[mean(y[g == j]) + sum(y[:j]) for j in range(2)]", "y", "g")
+    y = blocking.tensor([1.0, 2.0, 3.0])
+    with blocking.tape(y) as tape:
+        found = f(y, blocking.tensor([0, 1, 1]))
+    assert found.numpy().tolist() == [1, 3.5]
+    assert tape.gradient(found, y).numpy().tolist() == [2, 0.5, 0.5]

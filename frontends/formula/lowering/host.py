@@ -29,10 +29,6 @@ class Host:
     # The piece whose ops are being issued.
     node: SyntaxNode
 
-    @property
-    def in_body(self) -> bool:
-        return False
-
     def tensor(self, literal: Any) -> Any:
         raise NotImplementedError
 

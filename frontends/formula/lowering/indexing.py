@@ -65,7 +65,7 @@ def written(state: State, value: Any, items: Sequence[Any], part: Any, symbol: s
 
 def _moving_rows(state: State, x: Any, item: Any) -> Selection | None:
     """The positions on the first axis that a slice or a mask takes in this turn, if it can say."""
-    if not state.host.in_body or not x.ndim or not len(x):
+    if not state.in_body or not x.ndim or not len(x):
         return None
     if isinstance(item, Selection):
         return item if item.padded.ndim == 1 and item.padded.dtype != BOOL else None

@@ -63,6 +63,10 @@ class State:
         self.open_loops = 0
         self._open_bodies = 0
 
+    @property
+    def in_body(self) -> bool:
+        return self._open_bodies > 0
+
     @contextmanager
     def inside(self, body: Body) -> Iterator[None]:
         if self._open_bodies >= FIXED.max_block_depth:
