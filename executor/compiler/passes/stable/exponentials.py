@@ -74,3 +74,22 @@ def normalised(kind: str, picked: Expr, logits: Expr, reduction: Expr, spread: E
     if ratio(picked, logits) != 1 or (1,) * (logits.ndim - spread.ndim) + spread.shape != kept or not logits.size:
         return None
     return by_rows(lambda rows: op(kind, rows), logits, axes)
+
+
+def undone_shift(x: Expr) -> Any:
+    """max(z) + logsumexp(z - max(z)). LogSumExp shifts by itself, and then no gradient has to cancel in the maximum."""
+    if x.name != "AddV2":
+        return None
+    for spread, added in (x.inputs, x.inputs[::-1]):
+        reduction = unshaped(spread)
+        if reduction.name != "LogSumExp" or reduction.inputs[0].name != "Sub" or added.shape != spread.shape:
+            continue
+        (logits, taken), axis = reduction.inputs[0].inputs, reduction.attrs["axis"]
+        kept = reduced_shape(logits.shape, axis, True)
+        peaks = unshaped(taken), unshaped(added)
+        if (1,) * (logits.ndim - taken.ndim) + taken.shape == kept and all(
+            peak.name == "Max" and peak.inputs[0].number == logits.number and peak.attrs["axis"] == axis
+            for peak in peaks
+        ):
+            return reduction.redone(logits).reshape(spread.shape)
+    return None

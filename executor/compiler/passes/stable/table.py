@@ -6,7 +6,7 @@ A rewrite takes the result of an op, and gives an equal expression or None. docs
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from tapewire.executor.compiler.passes.stable import logs, products, roots, sums
+from tapewire.executor.compiler.passes.stable import exponentials, logs, products, roots, sums
 from tapewire.executor.compiler.passes.stable.canonical import Expr
 
 Rewrite: TypeAlias = Callable[[Expr], Any]
@@ -29,7 +29,7 @@ _OF_PRODUCTS = [
 _OF_ROOTS = [roots.power_of_exponential, roots.norm]
 
 REWRITES: dict[str, Sequence[Rewrite]] = {
-    "AddV2": _OF_SUMS,
+    "AddV2": [exponentials.undone_shift, *_OF_SUMS],
     "Sub": _OF_SUMS,
     "Mul": [*_OF_PRODUCTS, products.weighted_logarithm],
     "RealDiv": _OF_PRODUCTS,
