@@ -39,6 +39,11 @@ class Trajectories(NamedTuple):
     # Draws whose trajectory was ended at `MAX_TREE_DEPTH`.
     cut_short: int
 
+    @property
+    def stuck(self) -> Array:
+        """Which chains never moved."""
+        return (self.positions == self.positions[:, :1]).all(axis=(1, 2)) & (self.positions.shape[1] > 1)  # type: ignore[no-any-return]
+
 
 def load_libraries() -> None:
     """They take seconds to import, so only a sampler does."""
@@ -65,7 +70,7 @@ def trajectories(host: Host, density: Density, request: commands.Sampling, seed:
     """
     if len(density.support.sides) <= _MOST_CORRELATED and request.warmup >= _LEAST_WARMUP:
         found = Chains(host, density, request, correlated=True).run(seed)
-        if found.divergences.max() <= _MOST_DIVERGING * request.draws:
+        if found.divergences.max() <= _MOST_DIVERGING * request.draws and not found.stuck.any():
             return found
         del found  # there is room for one run's draws
     return Chains(host, density, request, correlated=False).run(seed)

@@ -27,6 +27,9 @@ LogDensity: TypeAlias = Callable[[Array], tuple[float, Array]]
 
 # Chains start this far from the request's start at most, relative to it. One that cannot tries nearer.
 _SPREADS = 0.2 * 0.25 ** np.arange(12)
+# It also does if the log density falls by more than its own size, and this for each unknown. A chain that starts up a
+# cliff, as `exp(b * year)` has beside b = 0, may never come down.
+_MOST_FALL = 100.0
 # Threads that make shorter calls than this only wait for each other's hold on the GIL.
 _LONG_CALL_S = 40e-6
 
@@ -91,26 +94,35 @@ class Density:
 
     def starts(self, count: int, random: np.random.Generator) -> list[Array]:
         """Points around the request's start, apart so that chains which never meet show it in `r_hat`."""
-        if self.for_one_thread(pause, strictly=True)(self._start)[0] == -math.inf:
+        if (at_start := self.for_one_thread(pause, strictly=True)(self._start)[0]) == -math.inf:
             raise BadStartError("the log density or its gradient is not finite at the start.")
         log_density = self.for_one_thread(pause)
-        points, shortest_s = [], math.inf
-        for _ in range(count):
-            began = time.perf_counter()
-            points.append(self._near_start(log_density, random))
+        shortest_s, least = math.inf, at_start - abs(at_start) - _MOST_FALL * len(self._start)
+
+        def timed(z: Array) -> tuple[float, Array]:
+            nonlocal shortest_s
+            began, found = time.perf_counter(), log_density(z)
             shortest_s = min(shortest_s, time.perf_counter() - began)
+            return found
+
+        points = [self._near_start(timed, least, random) for _ in range(count)]
         self.suits_threads = shortest_s > _LONG_CALL_S
         return points
 
-    def _near_start(self, log_density: LogDensity, random: np.random.Generator) -> Array:
+    def _near_start(self, log_density: LogDensity, least: float, random: np.random.Generator) -> Array:
+        """A point whose log density is `least` or more, or else the nearest that can be used."""
         sizes = np.where(self.support.sides, 1, np.minimum(self._unknowns.typical, 1))
-        flat = None
+        flat, usable = None, None
         for spread in _SPREADS:
             z: Array = self._start + spread * sizes * random.uniform(-1, 1, len(sizes))
             value, gradient = log_density(z)
             # nutpie takes its first scales from the gradient.
             if value > -math.inf and not (flat := gradient == FLAT).any():
-                return z
+                usable = z
+                if value >= least:
+                    break
+        if usable is not None:
+            return usable
         if flat is None:
             raise InvalidArgumentError(
                 "the log density is finite at the start, but nowhere near it; give the support in 'lower' and 'upper'."

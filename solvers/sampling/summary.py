@@ -64,7 +64,7 @@ def warnings_of(found: Trajectories, statistics: Statistics, layout: Layout) -> 
         )
     if length < _LEAST_DRAWS:
         said.append(f"With fewer than {_LEAST_DRAWS} draws in a chain, there is no ess_bulk and no r_hat.")
-    elif (stuck := (found.positions == found.positions[:, :1]).all(axis=(1, 2))).any():
+    elif (stuck := found.stuck).any():
         said.append(f"{stuck.sum()} of {chains} chains never moved, so the draws are not from this distribution.")
     if (apart := statistics.r_hat > _MOST_R_HAT).any():
         said.append(

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 from support import answer, do, problem
 
 
@@ -47,6 +47,13 @@ def test_scales_far_apart_and_a_reported_statement(http):
     assert_moments(reply["summary"]["b"], 2e-6, 1e-8)
     a, b, ratio = (np.array(reply["draws"][name]) for name in ("a", "b", "ratio"))
     np.testing.assert_allclose(ratio, np.stack([a / b, b], -1), rtol=1e-14)
+
+
+def test_no_chain_starts_up_a_cliff(http):
+    """With a flat prior on its logarithm, a Poisson rate has a gamma distribution."""
+    reply = sample(http, "poisson_log_lpmf(30, 2000 * b)", {"b": 0})
+    assert_moments(reply["summary"]["b"], special.digamma(30) / 2000, special.polygamma(1, 30) ** 0.5 / 2000)
+    assert reply["summary"]["b"]["ess_bulk"] > 400
 
 
 def test_a_gradient_that_needs_its_masks_in_half_of_the_space(http):
