@@ -113,6 +113,10 @@ class DataFile:
         for note in self._notes(table, dict(zip(names, places, strict=True))):
             say(f"note: {self.title}: {note}.")
         columns = table.columns()
+        for name, place in zip(names, places, strict=True) if nan_is_hole else ():
+            if (infinite := np.isinf(columns[place])).any():  # it may be meant, as the end of a censored interval is
+                row = infinite.argmax() + 1
+                say(f"note: {self.title}: row {row} of the data has an infinity in the column {shown(name)}.")
         if nan_is_hole and self._options.missing != "nan":
             kept = self._rows_without_nan({name: columns[i] for name, i in zip(names, places, strict=True)}, say)
             columns = [column[kept] for column in columns]

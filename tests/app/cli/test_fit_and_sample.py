@@ -87,6 +87,7 @@ def test_not_converging_has_its_own_exit_code(command):
     [
         (LINE, "x,y\n0,1\n1,\n2,5\n", ["line 3, column 2", "'y'", "--missing"]),
         (LINE, "x,y\n0,1\n1,NaN\n2,5\n", ["row 2", "NaN", "'y'"]),
+        (LINE, "x,y\n0,1\n1,2\n2,Inf\n", ["row 3", "infinity", "'y'"]),
         (MIXED, "site,y\na,1\n,2\nb,5\n", ["line 3, column 1", "'site'"]),
         ([*MIXED, "--missing", "nan"], "site,y\na,1\n,2\nb,5\n", ["row 2", "'site'"]),
         (["y ~ a*x + b", *LINE[1:]], POINTS, ["residuals", "'a*x + b - y'"]),
