@@ -79,6 +79,9 @@ class Unknowns(NamedTuple):
         """Each element's size, as far as its start tells."""
         return np.where(self.start == 0, 1, np.abs(self.start))
 
+    def sizes(self, x: Array) -> Array:
+        return np.maximum(np.abs(x), self.typical)
+
 
 def unknowns_of(
     field: str, names: Sequence[str], inputs: Mapping[str, Array], lower: Mapping[str, Any], upper: Mapping[str, Any]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from tapewire.solvers.fitting.estimates import Curvature, Outcome, on_bounds
+from tapewire.solvers.fitting.plateaus import is_corner, level_on_bounds, lower_point
 from tapewire.solvers.unknowns import Unknowns
 from tapewire.wire.dtypes import Array
 
@@ -76,13 +77,26 @@ class Descent:
             gains_nothing = abs(point.gradient @ newton.step) <= _NO_GAIN * abs(point.value)
             moving = ~(relative <= (_ROUGH if gains_nothing else _CONVERGED)) | newton.sliding
             converged = not (moving.any() or (newton.curvature and newton.curvature.is_saddle))
-            if converged or self._is_exhausted or not point.value < before:
+            if self._is_exhausted:
                 break
+            if converged or not point.value < before:
+                doubtful = self._doubtful(point, newton) | moving
+                if (lower := lower_point(self._function.at, point, doubtful, self._unknowns)) is None:
+                    break
+                converged, moving = False, doubtful
+                point = lower if count + 1 < _ROUNDS else point
         curvature = newton.curvature
         if needs_curvature and curvature is None and (hessian := self._hessian(point, newton.sizes)) is not None:
             curvature = Curvature.of_hessian(hessian, newton.free, newton.sizes, self._function.precision)
-        exhausted = self._is_exhausted
-        return Outcome(point.x, point.value, self._iterations, converged, exhausted, ~newton.free, moving, curvature)
+        exhausted, held = self._is_exhausted, ~newton.free
+        flat = list(curvature.directions(curvature.flat).T) if curvature and converged else []
+        on_corner = bool(flat) and all(is_corner(self._function.at, point, x, self._unknowns) for x in flat)
+        return Outcome(point.x, point.value, self._iterations, converged, exhausted, held, moving, curvature, on_corner)
+
+    def _doubtful(self, point: Point, newton: _Newton) -> Array:
+        """The unknowns of which the derivatives cannot tell whether this is their minimum."""
+        level = level_on_bounds(point, point.gradient, ~newton.free, self._unknowns)
+        return level | newton.curvature.undetermined() if newton.curvature else level
 
     @property
     def _is_exhausted(self) -> bool:
@@ -119,7 +133,7 @@ class Descent:
 
     def _scales(self, point: Point, count: int) -> Array:
         """Units in which every unknown has about the same curvature."""
-        sizes = np.maximum(np.abs(point.x), self._unknowns.typical)
+        sizes = self._unknowns.sizes(point.x)
         if self._is_dense and (hessian := self._hessian(point, sizes)) is not None:
             curvatures = np.abs(np.diagonal(hessian))
         elif count:
@@ -139,7 +153,9 @@ class Descent:
 
         def scaled(z: Any) -> tuple[float, Array]:
             nonlocal best, latest
-            x = bounds.clip(origin + z * scales)
+            x = origin + z * scales
+            if is_bounded:  # rounding must not leave it just short of a bound
+                x = np.select([z <= box.lb, z >= box.ub], list(bounds), bounds.clip(x))
             if (point := self._function.at(x) if z.any() else best) is None:
                 # As if the line had curved up as much as it set out to fall, so that a shorter step is tried.
                 fall = abs(anchor.gradient @ (x - anchor.x))
@@ -179,9 +195,14 @@ class Descent:
 
     def _newton(self, point: Point) -> _Newton:
         typical, gradient = self._unknowns.typical, point.gradient
-        sizes = np.maximum(np.abs(point.x), typical)
-        free = ~on_bounds(point.x, gradient, self._unknowns.bounds, sizes)
-        if not self._is_dense or (hessian := self._hessian(point, sizes)) is None:
+        sizes = self._unknowns.sizes(point.x)
+        hessian = self._hessian(point, sizes) if self._is_dense else None
+
+        def curvatures() -> Array:
+            return self._row_lengths(point, sizes) if hessian is None else np.diagonal(hessian)
+
+        free = ~on_bounds(point.x, point.value, gradient, curvatures, self._unknowns)
+        if hessian is None:
             return _Newton(self._conjugate_gradients(point, free, sizes), sizes, free)
         curvature = Curvature.of_hessian(hessian, free, sizes, self._function.precision)
         # Near 0, an unknown's size is how far it can move before the value notices.

@@ -1,16 +1,21 @@
 """What a search found, and from that the estimates' errors and what must be said about them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from tapewire.solvers.unknowns import Bounds, Layout
+from tapewire.solvers.unknowns import Layout, Unknowns
 from tapewire.wire.dtypes import Array
 
 # A quantity is undetermined if more than this part of its gradient lies along a flat direction.
 _FLAT_PART = 1e-5
-# An unknown this near a bound, as a part of its size, is taken to be on it.
-_NEAR_BOUND = 1e-7
+# Gaps to a bound, as parts of an unknown's size: one that is none, a tiny one, and a small one.
+_NO_GAP, _TINY_GAP, _SMALL_GAP = 1e-30, 1e-7, 1e-3
+# As a part of a bound that is not 0, a gap within which a difference from it has lost many digits.
+_SAME_DIGITS = 1e-5
+# Changes, as parts of the value.
+_TINY_CHANGE, _SMALL_CHANGE = 1e-12, 1e-6
 
 
 class Curvature(NamedTuple):
@@ -72,6 +77,8 @@ class Outcome(NamedTuple):
     moving: Array
     # The inverse of the estimates' covariance, if that was worked out.
     curvature: Curvature | None
+    # Whether the directions with no curvature are corners, and not flat.
+    on_corner: bool = False
 
     @property
     def message(self) -> str:
@@ -93,19 +100,37 @@ class Outcome(NamedTuple):
             )
         if self.on_bound.any():
             found.append(f"{layout.listed(self.on_bound)} ended on a bound, where an error has no meaning.")
-        if self.curvature is not None and (undetermined := self.curvature.undetermined()).any():
+        # Where the value still falls, a lack of curvature says nothing of the data.
+        undetermined = self.curvature.undetermined() & ~self.moving if self.curvature else np.zeros(0, bool)
+        if self.on_corner:
+            found.append(f"The value has a corner in {layout.listed(undetermined)}, where an error has no meaning.")
+        elif undetermined.any():
             how = "which can change together" if undetermined.sum() > 1 else "which can change"
             found.append(
                 f"The data cannot determine {layout.listed(undetermined)}, {how} with no effect here; fix or remove "
-                "one, or add data."
+                "one, or add data. If the model is flat only here, try another start."
             )
         return found
 
 
-def on_bounds(x: Array, gradient: Array, bounds: Bounds, sizes: Array) -> Array:
-    """The unknowns that a bound holds. A function may be undefined on the bound itself, so near is enough."""
-    near = _NEAR_BOUND * sizes
-    return ((x - bounds.lower <= near) & (gradient >= 0)) | ((bounds.upper - x <= near) & (gradient <= 0))
+def on_bounds(x: Array, value: float, gradient: Array, curvatures: Callable[[], Array], unknowns: Unknowns) -> Array:
+    """The unknowns that a bound holds. `curvatures` gives the Hessian's diagonal, roughly.
+
+    A function may be undefined on the bound itself, so near is enough, if the rest of the way would not change the
+    value. It would for a rate of 1e-9 that started at 1, which is small and not on its bound of 0.
+    """
+    (lower, upper), sizes = unknowns.bounds, unknowns.sizes(x)
+    gaps = np.minimum(x - lower, upper - x)
+    pressed = ((x - lower == gaps) & (gradient >= 0)) | ((upper - x == gaps) & (gradient <= 0))
+    held: Array = pressed & (gaps <= np.maximum(4 * np.spacing(np.abs(x)), _NO_GAP * sizes))
+    if (near := ~held & (gaps > 0) & (gaps <= _SMALL_GAP * sizes)).any():
+        slopes, tiny, small = np.abs(gradient), _TINY_CHANGE * abs(value), _SMALL_CHANGE * abs(value)
+        changes = slopes * gaps + np.abs(curvatures()) * gaps**2
+        # The slope's sign may be only rounding: beside a correlation of 1, and where a spread's minimum is at 0.
+        is_beside = (gaps <= _SAME_DIGITS * np.abs(x)) | (pressed & (gaps <= _TINY_GAP * sizes))
+        is_level = pressed | (slopes * sizes <= small)
+        held |= near & ((is_beside & (changes <= small)) | (is_level & (changes <= tiny)))
+    return held
 
 
 def covariance_of(curvature: Curvature, reported: Array, variance: float = 1.0) -> Array:

@@ -32,7 +32,9 @@ from tapewire.wire.errors import InvalidArgumentError
 _NEWTON_STEPS, _HALVINGS = 100, 30
 # The mode is found when a step would gain less than this: it is then within 1e-8 of its standard errors.
 _NO_GAIN = 1e-16
-_DIFFERENCE = 1e-4
+# A difference's step: at most and at least these parts of an unknown's size, and else a part of the minimum's width.
+_DIFFERENCE, _SHORTEST, _PART_OF_WIDTH = 1e-4, 1e-12, 0.01
+_STEPS_TRIED = 6
 
 
 def _value(call: Recording) -> list[Handle]:
@@ -105,6 +107,8 @@ class Laplace:
         self.facts = self._expansion.facts
         # Each search for the mode starts from that of the best point so far.
         self._least, self._guess = math.inf, random.start
+        # Along each fixed unknown, one over the root of the latest curvature.
+        self._widths = np.full(fixed.layout.size, math.inf)
 
     def start(self, x: Array) -> Point:
         self._expansion.at_start(x, self._guess, *self._colours)
@@ -178,11 +182,28 @@ class Laplace:
         return np.transpose(columns)
 
     def _beside(self, point: Point, i: int) -> list[Point]:
-        """A little to either side; or the point itself, where a bound or a failure is in the way."""
-        step = np.zeros(len(point.x))
-        step[i] = _DIFFERENCE * max(abs(point.x[i]), self._fixed.typical[i] / 100)
-        sides = (point.x + sign * step for sign in (-1, 1))
-        return [((self._fixed.bounds.clip(x) == x).all() and self.at(x)) or point for x in sides]
+        """A little to either side; or the point itself, where a bound or a failure is in the way.
+
+        A start says little of an unknown's scale, so the step is checked against the curvature that it finds.
+        """
+        size, direction = abs(point.x[i]), np.arange(len(point.x)) == i
+        longest = _DIFFERENCE * max(size, self._fixed.typical[i] / 100)
+
+        def suited() -> float:
+            return float(np.clip(_PART_OF_WIDTH * self._widths[i], _SHORTEST * size, longest))
+
+        for _ in range(_STEPS_TRIED):
+            step = suited()
+            sides = (point.x + sign * step * direction for sign in (-1, 1))
+            low, high = (((self._fixed.bounds.clip(x) == x).all() and self.at(x)) or point for x in sides)
+            if low is high and np.less(*self._fixed.bounds)[i]:
+                self._widths[i] = step
+                continue
+            rise = abs(high.gradient[i] - low.gradient[i])
+            self._widths[i] = math.sqrt((high.x[i] - low.x[i]) / rise) if rise else math.inf
+            if step / 4 <= suited() <= step * 4:
+                break
+        return [low, high]
 
 
 def _pattern(host: Host, groups: tuple[tuple[str, ...], ...], starts: Sequence[Array]) -> Pattern:

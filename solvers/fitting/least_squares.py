@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapewire.solvers.fitting.estimates import Curvature, Outcome, on_bounds
+from tapewire.solvers.fitting.plateaus import REAL_GAIN, level_on_bounds, lower_point, nudged
 from tapewire.solvers.objective import Objective
 from tapewire.solvers.unknowns import Unknowns
 from tapewire.wire.dtypes import Array
@@ -19,8 +20,6 @@ _OFFSET, _STEP = 1e-4, 1e-9
 # A search ends at a step that gains less than this part of the value.
 _SETTLED = 1e-14
 _ROUNDS = 4
-# As parts: of an unknown's size, the nudge off a saddle; of the value, the least gain that shows it was one.
-_NUDGE, _REAL_GAIN = 0.01, 1e-6
 
 
 class _Point(NamedTuple):
@@ -31,6 +30,10 @@ class _Point(NamedTuple):
     @property
     def value(self) -> float:
         return float(self.residuals @ self.residuals)
+
+    @property
+    def gradient(self) -> Array:
+        return 2 * self.residuals @ self.jacobian  # type: ignore[no-any-return]
 
 
 class _StopError(Exception):
@@ -58,22 +61,30 @@ class LeastSquares:
                 break
         least = min(outcome.value for outcome in outcomes)
         best = max(outcomes, key=lambda outcome: (outcome.value <= least * (1 + 1e-9), outcome.converged))
-        if best.converged and best.value > _SETTLED**2 * start.value:
-            best = self._off_a_saddle(best)
+        for _ in range(_ROUNDS):
+            if best.value <= _SETTLED**2 * start.value or (other := self._from_elsewhere(best)) is None:
+                break
+            best = other
         return best._replace(iterations=self._iterations, exhausted=self._iterations >= self._max_iterations)
 
-    def _off_a_saddle(self, outcome: Outcome) -> Outcome:
-        """A Jacobian cannot tell a flat valley from a saddle, such as `a*b` has at 0."""
+    def _at(self, x: Array) -> _Point | None:
+        return None if (found := self._objective(x)) is None else _Point(x, *found)
+
+    def _from_elsewhere(self, outcome: Outcome) -> Outcome | None:
+        """A better outcome. A Jacobian cannot tell a flat valley from a plateau, or a saddle such as `a*b` has at 0."""
         assert outcome.curvature is not None
-        if not (undetermined := outcome.curvature.undetermined()).any():
-            return outcome
-        sizes = np.maximum(np.abs(outcome.x), self._unknowns.typical)
-        nudge = _NUDGE * sizes * undetermined * np.random.default_rng(0).uniform(0.5, 1, len(sizes))
-        x = self._unknowns.bounds.clip(outcome.x + nudge)
-        if (found := self._objective(x)) is None:
-            return outcome
-        other = self._from(_Point(x, *found), None)
-        return other if other.value < outcome.value * (1 - _REAL_GAIN) else outcome
+        unknowns, doubtful = self._unknowns, outcome.curvature.undetermined()
+        if not outcome.converged:
+            doubtful |= outcome.moving
+        elif not outcome.iterations:  # a start with no slope may be a crest
+            doubtful |= ~outcome.on_bound
+        if outcome.on_bound.any() and (point := self._at(outcome.x)):
+            doubtful |= level_on_bounds(point, point.gradient, outcome.on_bound, unknowns)
+        if not doubtful.any() or self._iterations >= self._max_iterations:
+            return None
+        start = lower_point(self._at, outcome, doubtful, unknowns) or self._at(nudged(outcome.x, doubtful, unknowns))
+        other = start and self._from(start, None)
+        return other if other and other.value < outcome.value * (1 - REAL_GAIN) else None
 
     def _from(self, point: _Point, scales: Array | None) -> Outcome:
         """SciPy only nears a bound. So what a bound holds is put on it, and the rest are searched again."""
@@ -98,9 +109,11 @@ class LeastSquares:
             nonlocal latest
             x = origin.copy()
             x[free] = chosen
-            if (found := self._objective(x)) is None:
+            if not np.isfinite(chosen).all():  # SciPy has lost its way, and would go on to its limit
+                raise _StopError
+            if (point := self._at(x)) is None:
                 return np.full(best.residuals.shape, math.nan)
-            latest = _Point(x, *found)
+            latest = point
             return latest.residuals
 
         def jacobian(_: Array) -> Array:
@@ -132,15 +145,13 @@ class LeastSquares:
         return best
 
     def _held(self, point: _Point) -> Array:
-        sizes = np.maximum(np.abs(point.x), self._unknowns.typical)
-        return on_bounds(point.x, point.residuals @ point.jacobian, self._unknowns.bounds, sizes)
+        return on_bounds(point.x, point.value, point.gradient, lambda: (point.jacobian**2).sum(0), self._unknowns)
 
     def _on_bounds(self, point: _Point) -> _Point:
         lower, upper = self._unknowns.bounds
         x = np.where(self._held(point), np.where(point.x - lower <= upper - point.x, lower, upper), point.x)
-        found = None if (x == point.x).all() else self._objective(x)
-        moved = point if found is None else _Point(x, *found)
-        return moved if moved.value <= point.value * (1 + 1e-12) else point
+        moved = None if (x == point.x).all() else self._at(x)
+        return moved if moved and moved.value <= point.value * (1 + 1e-12) else point
 
     def _judged(self, point: _Point) -> Outcome:
         free = ~self._held(point)

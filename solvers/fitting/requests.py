@@ -62,7 +62,11 @@ def fit(host: Host, request: commands.LeastSquares) -> Estimated:
     answer = _answer(outcome, unknowns, reported.layout, values, covariance, objective.facts.warnings)
     answer.dof = dof
     if not dof:
-        answer.warnings.append("There are no more residuals than unknowns, so nothing is left to estimate errors from.")
+        hint = " If the formula sums the squares itself, leave out the sum and the square, or use minimize."
+        answer.warnings.append(
+            "There are no more residuals than unknowns, so nothing is left to estimate errors from."
+            + hint * (count == 1)
+        )
     return answer
 
 

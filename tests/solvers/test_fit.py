@@ -87,6 +87,32 @@ def test_a_start_on_a_bound_leaves_it(http):
     close(fit(http, **LINE, lower={"a": 0})["solution"]["a"], 0.97)
 
 
+def test_a_small_estimate_is_not_on_its_bound(http):
+    x, y = np.array(LINE["inputs"]["x"]) * 1e9, LINE["inputs"]["y"]
+    found = fit(http, **LINE | {"inputs": {"a": 1, "b": 0, "x": x.tolist(), "y": y}}, lower={"a": 0})
+    assert (found["converged"], found["warnings"]) == (True, [])
+    close(list(found["std_errors"].values()), np.diag(np.polyfit(x, y, 1, cov=True)[1]) ** 0.5)
+
+
+@pytest.mark.parametrize(
+    ("expr", "start", "fields", "solution"),
+    [
+        ("exp(-k * t) - 0.5^t", 1000, {}, np.log(2)),
+        ("k^2 * t - 4 * t", 0, {"lower": {"k": 0}}, 2),
+        ("[k, 1 - k^2] + 0 * t", 0, {}, 0.5**0.5),
+    ],
+)
+def test_a_start_with_no_slope_is_left(http, expr, start, fields, solution):
+    found = fit(http, expr=expr, inputs={"k": start, "t": [1, 2]}, wrt="k", **fields)
+    assert (found["converged"], found["warnings"]) == (True, [])
+    close(found["solution"]["k"], solution, 1e-6)
+
+
+def test_a_sum_of_squares_in_one_unknown_gets_a_hint(http):
+    found = fit(http, **LINE | {"expr": "sum((a * x + b - y)^2)", "wrt": "a"})
+    assert "leave out the sum" in found["warnings"][-1]
+
+
 def test_running_out_of_iterations_is_an_answer(http):
     inputs = {"a": 1, "k": 1, "x": [1, 2, 3, 5], "y": [109, 149, 149, 191]}
     found = fit(http, expr="a * (1 - exp(-k * x)) - y", inputs=inputs, wrt=["a", "k"], max_iterations=2)

@@ -47,6 +47,8 @@ def test_a_likelihood_with_unknowns_of_very_different_scales(http):
         ("cos(x) + x / 1e9", 0, -np.pi),
         ("1e6 * x - log(x)", 1, 1e-6),
         ("x[0]^2 + (x[1]^2 - 1)^2", [1, 0], [0, 1]),
+        ("x^6 - x^4", 0, (2 / 3) ** 0.5),
+        ("(exp(-x) - 0.5)^2", 1000, np.log(2)),
         ("root(lambda u: u^2 - x, 1) + 0.0001 / x", 9, (2e-4) ** (2 / 3)),
     ],
 )
@@ -65,12 +67,27 @@ def test_it_finds_the_minimum(http, expr, start, solution):
         ("abs(x - 0.3) + x / 3", 1),
         ("sum(x)", [0] * 500),
         ("x[0]^2 + x[1]", [1, 1]),
+        ("x^3", 0),
     ],
 )
 def test_it_does_not_claim_a_minimum_where_the_gradient_is_not_small(http, expr, start):
     found = minimize(http, expr, "x", {"x": start})
-    assert found["warnings"], found
-    assert not found["converged"] or expr == "exp(x)", found
+    assert not found["converged"] and len(found["warnings"]) == 1, found
+
+
+def test_a_corner_is_not_taken_for_a_plateau(http):
+    assert "corner in `x`" in minimize(http, "1 + abs(x - 1)", "x", {"x": 1})["warnings"][0]
+    assert "cannot determine `x`" in minimize(http, "abs(x) + abs(x - 2)", "x", {"x": 1})["warnings"][0]
+
+
+def test_a_small_estimate_is_not_on_its_bound(http):
+    found = minimize(http, "25e9 * r - 25 * log(r)", "r", {"r": 1}, lower={"r": 0}, errors=True)
+    assert (found["converged"], found["warnings"]) == (True, [])
+    close([found["solution"]["r"], found["std_errors"]["r"]], [1e-9, 2e-10], 1e-6)
+
+
+def test_a_crest_on_a_bound_is_left(http):
+    close(minimize(http, "(x^2 - 1)^2", "x", {"x": 0}, lower={"x": 0})["solution"]["x"], 1)
 
 
 def test_bounds_among_many_unknowns(http):
@@ -159,6 +176,40 @@ def test_a_variance_that_vanishes_ends_on_its_bound(http):
     found = minimize(http, GROUPED, "m tau", inputs, random="u", lower={"tau": 0}, errors=True)
     assert (found["converged"], found["std_errors"]["tau"]) == (True, "NaN"), found
     close(found["std_errors"]["m"], 80**-0.5, 1e-5)
+
+
+@pytest.mark.parametrize("unit", [10, 100])
+def test_a_variance_vanishes_in_any_units(http, unit):
+    y = np.random.default_rng(0).normal(size=(20, 4))
+    expr = "-sum(normal_lpdf(y, u[:, None], s)) - sum(normal_lpdf(u, 0, tau))"
+    inputs = {"y": unit * (y - y.mean(1, keepdims=True) / 2), "s": 1, "tau": 1, "u": np.zeros(20)}
+    found = minimize(http, expr, "s tau", inputs, random="u", lower={"s": 0, "tau": 0})
+    assert found["converged"] and "`tau` ended on a bound" in found["warnings"][0]
+
+
+def test_a_correlation_ends_on_its_bound(http):
+    """At 1, where this density is undefined, the model is one with a single effect."""
+    rng, x = np.random.default_rng(0), np.arange(6.0)
+    noise = rng.normal(size=(20, 6))
+    noise -= np.polyval(np.polyfit(x, noise.T, 1), x[:, None]).T
+    inputs = {"y": rng.normal(size=(20, 1)) * (1 + x / 5) + noise, "x": x, "s": 1, "t": [1, 1], "u": np.zeros(20)}
+    common = "-sum(normal_lpdf(y, u[:, None] + v[:, None] * x, s)) - sum(normal_lpdf(u, 0, t[0]))"
+    single = minimize(http, f"v = t[1] / t[0] * u\n{common}", "s t", inputs, random="u", errors=True)
+    expr = f"{common} - sum(normal_lpdf(v, r * t[1] / t[0] * u, t[1] * sqrt(1 - r^2)))"
+    fields = {"random": ["u", "v"], "lower": {"s": 0, "t": 0, "r": -1}, "upper": {"r": 1}, "errors": True}
+    found = minimize(http, expr, "s t r", inputs | {"r": 0, "v": np.zeros(20)}, **fields)
+    assert found["converged"] and "`r` ended on a bound" in found["warnings"][0]
+    for field in ("solution", "std_errors"):
+        close(found[field]["t"], single[field]["t"], 1e-3)
+
+
+def test_errors_with_random_effects_follow_a_predictors_units(http):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(10, 4))
+    expr = "z = b * x + u[:, None]\nsum(exp(z) - y * z) + sum(u^2)"
+    inputs = {"y": rng.poisson(np.exp(x)), "b": 0, "u": np.zeros(10)}
+    plain, large = (minimize(http, expr, "b", inputs | {"x": x * unit}, random="u", errors=True) for unit in (1, 1e8))
+    close(large["std_errors"]["b"] * 1e8, plain["std_errors"]["b"], 1e-5)
 
 
 def test_a_random_effect_with_no_density_is_named(http):
