@@ -14,10 +14,11 @@ from tapewire.executor.ops.notation import op
 from tapewire.executor.ops.spec import Spec
 from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.gradients.backward import backward, summed_to
+from tapewire.gradients.forward.products import product_term
 from tapewire.gradients.masks.algebra import Mask, Tangent, any_along, both, either, masked, negated, nonzero, with_rank
 from tapewire.gradients.masks.patterns import Batched, Elementwise, Linear, LinearByRows, Masking, Pattern, Reduction
-from tapewire.gradients.masks.products import Contraction, projected
-from tapewire.gradients.masks.step import Hazard, Mode, PathStep, TangentRequest
+from tapewire.gradients.masks.products import Contraction
+from tapewire.gradients.masks.step import Mode, PathStep, TangentRequest
 from tapewire.gradients.masks.table import Nested
 from tapewire.gradients.registry import flags, tangent_rule
 from tapewire.gradients.tape import GradientTape
@@ -170,24 +171,7 @@ def _batched(pattern: Batched, step: PathStep, ts: Tangents) -> Tangents:
 
 @pushed.register
 def _contraction(pattern: Contraction, step: PathStep, ts: Tangents) -> Tangents:
-    """The product rule."""
-    labels, specs = pattern.labels(step.bound), step.bound.inputs
-
-    def product(i: int, factor: Term, others: Any = step.recorded_input) -> Any:
-        operands = [factor if j == i else others(j) for j in range(len(specs))]
-        return op(step.bound.op.name, *operands, **step.bound.attrs)
-
-    def term(i: int, t: Tangent) -> Tangent:
-        mask = projected(t.mask, labels.inputs[i], labels.result)
-        hiding = pattern.hiding(step, i) if step.upstream[i] >= Hazard.OVERFLOW else ()
-        if not hiding:
-            return Tangent(masked(product(i, t.value), mask), mask)
-        # An exact zero hides an infinite tangent. Which results meet one that is not hidden takes a product of its own.
-        infinite = (~op("IsFinite", t.value)).astype(t.value.dtype)
-        spoiled = product(i, infinite, lambda j: pattern.indicator(step, j, j in hiding)) != 0
-        return Tangent(masked(op("SelectV2", spoiled, math.nan, product(i, masked(t.value, False))), mask), mask)
-
-    return _total((term(i, t) for i, t in _present(ts)), step.bound.outputs[0])
+    return _total((product_term(pattern, step, i, t) for i, t in _present(ts)), step.bound.outputs[0])
 
 
 @pushed.register

@@ -11,7 +11,8 @@ from tapewire.executor.ir.graph_ops import CALL, COUNTED, IF, SCAN, WHILE
 from tapewire.executor.ops.record import BoundOp
 from tapewire.gradients.registry import bind_rule
 
-_IGNORE_VALUES = frozenset(["ZerosLike", "OnesLike", "Shape", "Size", "Rank", "_Done"])
+# Each gives the same for all finite values.
+_IGNORE_VALUES = frozenset(["ZerosLike", "OnesLike", "Shape", "Size", "Rank", "_Done", "IsFinite", "_AllFinite"])
 _LINEAR_IN_SECOND = frozenset(["MatrixSolve", "MatrixTriangularSolve"])
 
 

@@ -99,3 +99,14 @@ def test_a_mistaken_rule_is_named(blocking, rule, words):
         f.defjvp(rule)
     with pytest.raises(tw.InvalidArgumentError, match=words):
         f(np.ones(2))
+
+
+def test_a_rule_may_take_its_tangent_from_forward_mode(blocking):
+    a, x = np.array([[1.0, 0], [2, 3]]), np.array([0.5, -1])
+
+    def plain(x):
+        return tw.matmul(a, tw.exp(x))
+
+    f = tw.custom_jvp(plain)
+    f.defjvp(lambda primals, tangents: tw.jvp(plain, primals, tangents))
+    assert_allclose(tw.jacrev(f)(x).numpy(), a * np.exp(x))
