@@ -129,6 +129,8 @@ def _places(traced: TraceResult, out_axes: Any) -> list[int | None]:
 def _placed(stack: Tensor, axis: int | None) -> Any:
     if axis is not None:
         return op("Transpose", stack, perm=[*range(1, axis + 1), 0, *range(axis + 1, stack.ndim)]) if axis else stack
+    if not len(stack):
+        raise InvalidArgumentError("vmap: out_axes is None for a result, but there is no slice to take it from.")
     # The trace's log follows only derivatives, so what came of the slices in another way is caught by its values.
     first = stack[0]
     agree = op("All", (stack == first) | ((stack != stack) & (first != first)))

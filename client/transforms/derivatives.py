@@ -4,7 +4,6 @@ The copies keep an inner derivative apart from an outer one, and an argument fro
 """
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -132,17 +131,25 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
         if session.state.get().builder is home.builder:
             return run.by_source(run.tape.gradient(run.targets, run.sources, seeds, unconnected="zero"))
         # A tape cannot enter a trace, but its Jacobians can. Running `fun` again might give other values.
-        weights = run.tape._like(seeds, run.targets, leaves_of(run.targets)[1], "vjp: the cotangent")
         with session.within(home):
             rows = [run.tape.jacobian(y, run.sources, unconnected="zero") for y in run.targets]
-        return run.by_source([_weighted(weights, [row[i] for row in rows], x) for i, x in enumerate(run.sources)])
+            # They stand for the pullback only if that is linear, and forward mode is refused where it is not.
+            probes = run.tape.jvp(run.targets, run.sources, tuple(run.sources), unconnected="zero")
+        weights = run.tape._like(seeds, run.targets, leaves_of(run.targets)[1], "vjp: the cotangent")
+        linear = functools.partial(_times_jacobians, rows, probes)
+        return run.by_source(vjp(linear, *run.sources)[1](weights))
 
     return run.value, pullback, *run.aux
 
 
-def _weighted(weights: Sequence[Tensor], jacobians: Sequence[Tensor], source: Tensor) -> Any:
-    terms = (w.reshape(1, w.size) @ j.reshape(w.size, source.size) for w, j in zip(weights, jacobians, strict=True))
-    return functools.reduce(operator.add, terms).reshape(source.shape).astype(source.dtype)
+def _times_jacobians(rows: Sequence[Sequence[Tensor]], likes: Sequence[Tensor], *vectors: Tensor) -> list[Any]:
+    """A linear function, whose pullback leaves out the rows that have no weight, even if they are not finite."""
+
+    def total(row: Sequence[Tensor], y: Tensor) -> Any:
+        terms = ((j.reshape(y.size, v.size) @ v.reshape(v.size, 1)) for j, v in zip(row, vectors, strict=True))
+        return sum((term.reshape(y.shape).astype(y.dtype) for term in terms), op("ZerosLike", y))
+
+    return list(map(total, rows, likes))
 
 
 def _jacobian(

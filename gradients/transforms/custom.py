@@ -58,7 +58,8 @@ def custom_tangent_graph(call: BoundOp, present: Sequence[bool]) -> PartialGraph
         return rules.tangent and rules.tangent(graph, tuple(present), floats)
     refusal = (
         "forward mode cannot pass through a custom gradient that is not linear in its output gradients, such as "
-        "one that clips them or iterates until it converges; ask for a gradient, or a Jacobian in reverse mode."
+        "one that clips them or iterates until it converges; ask for a gradient, or a Jacobian in reverse mode. "
+        "Nor can a pullback that is called in a later trace; call vjp inside that trace."
     )
     rule = rules.gradient(graph, floats, tuple(present))
     return _transposed(rule, graph, floats, _where(call.inputs, present), refusal)

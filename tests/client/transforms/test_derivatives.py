@@ -105,6 +105,29 @@ def test_a_pullback_serves_again_and_inside_other_transforms(blocking):
     assert_allclose(tw.grad(lambda x: tw.sum(tw.vmap(tw.vjp(tw.sin, x)[1])(np.eye(3))[0]))(x).numpy(), -np.sin(x))
 
 
+def test_a_pullback_in_a_later_trace_gives_what_it_does_outside_or_refuses(url):
+    @tw.custom_gradient
+    def clipped(x):
+        return x, lambda g: tw.clip(g, -1, 1)
+
+    with tw.connect_blocking(url):
+        (rows,) = tw.vmap(tw.vjp(tw.sqrt, np.array([0.0, 4.0]))[1])(np.array([[0.0, 2.0]]))
+        assert rows.numpy().tolist() == [[0, 0.5]]
+        with pytest.raises(tw.UnimplementedError, match="call vjp inside"):
+            tw.vmap(tw.vjp(clipped, 1.0)[1])(np.array([3.0]))[0].numpy()
+
+
+def test_missing_data_spoils_only_its_own_entry_of_a_jacobian(blocking):
+    a = np.array([[1, np.nan, 0], [np.inf, 2, 3]])
+    np.testing.assert_array_equal(tw.jacfwd(lambda x: tw.matmul(a, x))(np.ones(3)).numpy(), a)
+
+
+@pytest.mark.parametrize("outer", [tw.jacfwd, tw.jacrev])
+def test_an_infinite_tangent_of_a_product_has_no_finite_derivative(blocking, outer):
+    found = outer(tw.jacfwd(lambda x: tw.matmul(np.eye(2), tw.sqrt(x))))(np.array([0.0, 1.0])).numpy()
+    assert found[:, 0, 0].tolist() == [-np.inf, 0]
+
+
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [

@@ -49,6 +49,7 @@ def test_indices_empty_batches_and_draws(blocking):
         (lambda: tw.vmap(lambda p: p["a"], ({"b": 0},))({"a": A}), r"keys \['a'\]"),
         (lambda: tw.vmap(tw.sum, out_axes=1)(A), "out_axes"),
         (lambda: tw.vmap(tw.sin, out_axes=None)(A), "differs between slices"),
+        (lambda: tw.vmap(lambda _: 1.0, out_axes=None)(A[:0]), "no slice"),
         (lambda: tw.vmap(tw.floor, out_axes=None)(A).numpy(), "differs between slices"),
     ],
 )
