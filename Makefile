@@ -5,14 +5,19 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # pip compiles no editable package. Where Python may not either, every start of the service would.
 COMPILE := $(BIN)/python -m compileall -q $(FOLDERS)
 
-.PHONY: serve test lint lowest generate examples browser nginx bench scaling soak
+.PHONY: serve test slow lint lowest generate examples browser nginx bench scaling soak
 
 serve: .venv/.serve
 	$(BIN)/tapewire serve $(FLAGS)
 
 test: .venv/.dev
 	$(COMPILE)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+# The docs' code blocks, and clusters that lose their processes.
+slow: .venv/.dev
+	$(COMPILE)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 # mypy and import-linter cannot follow the package mapping in pyproject.toml, so they read it through links.
 lint: .venv/.dev build/typing

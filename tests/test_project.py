@@ -36,6 +36,7 @@ def test_an_example_reaches_its_answer(url, example):
     assert run([sys.executable, example, "--url", url])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "(?:sh|python)")], ids=lambda path: path.name)
 def test_a_pages_examples_run(page, tmp_path):
     with serving("--data-dir", tmp_path / "data") as service:

@@ -119,6 +119,8 @@ def _same_op(step: PathStep, ts: Tangents) -> list[Term | None]:
 @pushed.register
 def _linear(pattern: Linear, step: PathStep, ts: Tangents) -> Tangents:
     """The same op moves the tangents, and their masks."""
+    if step.bound.op.name == "Mean" and ts[0] is not None and not step.bound.inputs[0].size:  # NaN, but it stands still
+        return [Tangent(op("Sum", ts[0].value, **step.bound.attrs))]
     values = _same_op(step, ts)
     leaves_zeros = pattern.pads or any(
         step.is_operand(i) if t is None else t.mask is not True for i, t in enumerate(ts)

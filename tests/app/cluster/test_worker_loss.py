@@ -12,6 +12,8 @@ from support import Caller, answer, do, op, problem
 
 import tapewire.client as tw
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

@@ -10,6 +10,8 @@ import umbridge
 from model_support import NETWORK, VERSION_1, assert_is_network, evaluate, formula, publish
 from support import answer, op, problem, serving
 
+pytestmark = pytest.mark.slow
+
 distributed = pytest.importorskip("distributed")
 # Enough requests to reach both workers.
 SEVERAL = range(12)

@@ -17,6 +17,9 @@ WIDE, ROW, NARROW, SQUARE = (1000, 2000), (1, 2_000_000), (1_000_000, 2), (2000,
 IMAGES, POOLED, WINDOW = (2, 300, 300, 8), (2, 150, 150, 8), {"ksize": 2, "strides": 2}
 REDUCTIONS = ["Sum", "Mean", "Prod", "Max", "Min", "All", "Any", "LogSumExp", "ArgMax", "ArgMin", "Cumsum"]
 FACTORISATIONS = ["Cholesky", "MatrixInverse", "_LogDeterminantSlope", "LogMatrixDeterminant"]
+REDUCTIONS += ["EuclideanNorm", "ArgSort"]
+FACTORISATIONS += ["MatrixDeterminant", "MatrixExponential", "MatrixPseudoInverse", "_Cofactors"]
+FACTORISATIONS += ["Qr", "SelfAdjointEigV2", "Svd"]
 
 # (op, the inputs' shapes, attributes)
 CALLS = [
@@ -52,6 +55,8 @@ CALLS = [
     ("OneHot", [(500_000,)], {"depth": 3}),
     ("UnsortedSegmentSum", [WIDE, (1000,)], {"num_segments": 5}),
     ("_ScatterAdd", [(5,), (500_000,), (500_000,)], {"axis": 0}),
+    ("_ScatterUpdate", [(5,), (500_000,), (500_000,)], {"axis": 0}),
+    ("_CofactorsSlope", [SQUARE, SQUARE], {}),
     ("_AssignAddRows", [(5, 2000), (1000,), WIDE], {}),
     ("_SliceAdd", [WIDE, WIDE], {"begin": [0], "end": [1000], "strides": [1]}),
     ("Conv2D", [IMAGES, (3, 3, 8, 8)], {}),

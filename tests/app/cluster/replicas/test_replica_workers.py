@@ -12,6 +12,8 @@ from test_replica_programs import compare
 
 import tapewire.client as tw
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 # Enough work to be worth sending away, even as native code with the widest vectors.
 INPUTS, START = RNG.normal(size=(6001, 256)), RNG.normal(size=(256, 256)) / 24
