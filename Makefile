@@ -14,7 +14,7 @@ test: .venv/.dev
 	$(COMPILE)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
-# The docs' code blocks, and clusters that lose their processes.
+# The rest of the tests, which would take `make test` past six minutes.
 slow: .venv/.dev
 	$(COMPILE)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow

@@ -15,7 +15,7 @@ uv pip install --python "$scratch" --constraint <(grep -E '^(pytest|hypothesis|m
 tests=(
   tests/wire
   tests/frontends
-  tests/solvers
+  tests/solvers/test_{fit,minimize}.py
   tests/executor/ops/test_op_behaviour.py
   tests/executor/compiler/test_native_{accuracy,ops}.py
   tests/app/http/test_{access,connection_limits,idempotency,openapi_examples,page_files}.py

@@ -1,8 +1,14 @@
+import gc
+
 import httpx
 import pytest
 from support import Caller, serving
 
 import tapewire.client as tw
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks thousands of test items
 
 
 @pytest.fixture(scope="session")

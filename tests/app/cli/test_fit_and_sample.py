@@ -123,7 +123,9 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_ends_it_quietly():
     termios.tcsetwinsize(theirs, (24, 100))
     words = ["sum(100 * (x[1:] - x[:-1]^2)^2 + (1 - x[:-1])^2)", "--start", f"x={[-1] * 1500}", "--url", ""]
     command = [sys.executable, "-m", "tapewire.app", "fit", *words, "--minimize", "--max-iterations", "1000000000"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs) as process, open(ours, "rb", 0) as terminal:
+    # A test run in the background ignores SIGINT, and so would its children.
+    options = {"stdout": subprocess.PIPE, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(command, stderr=theirs, **options) as process, open(ours, "rb", 0) as terminal:
         os.close(theirs)
         seen = b""
         try:

@@ -8,11 +8,14 @@ from pathlib import Path
 import distributed
 import numpy as np
 import psutil
+import pytest
 from cluster_support import holdings, log_of, until_served
 from service_support import client, eventually
 from support import Caller, answer, do, op, problem, serving
 
 import tapewire.client as tw
+
+pytestmark = pytest.mark.slow
 
 STEPS, SYNC_EVERY = 60, 10
 

@@ -17,6 +17,8 @@ from support import answer, do, op, serving
 
 from tapewire.app.http.application import ROUTES
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = int(os.environ.get("TAPEWIRE_FUZZ_EXAMPLES", "4"))
 CHECKS = [
     not_a_server_error,

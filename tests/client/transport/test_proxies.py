@@ -17,6 +17,8 @@ from tapewire.client.transport import retries
 from tapewire.wire.leases import LEASED_BYTES
 from tapewire.wire.proxies import proxy_for
 
+pytestmark = pytest.mark.slow
+
 PROBLEM = "application/problem+json"
 BODIES = [
     (b"", "text/html"),

@@ -189,6 +189,7 @@ def draws(specs, seed=0):
     return [rng.uniform(0.5, 1.5, spec.shape).astype(spec.dtype) * rng.choice([-1, 1]).item() for spec in specs]
 
 
+@pytest.mark.slow
 @differentiable_ops
 def test_checker_passes_to_third_order(driver, name):
     """Each order's seeds are parameters of the next, so the rules are checked in their gradients too."""
@@ -232,6 +233,7 @@ def differentiated(driver, name, sample, arrays, traced):
     return driver.results(setup + body, ys + first + second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in TABLE if not OPS[name].updates])
 def test_traced_functions_agree_with_eager_ops(driver, name):
     row = TABLE[name]

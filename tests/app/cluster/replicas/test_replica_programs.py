@@ -5,6 +5,8 @@ import pytest
 
 import tapewire.client as tw
 
+pytestmark = pytest.mark.slow
+
 LOCAL = [
     lambda x, y, w: tw.tanh(x) * y,
     lambda x, y, w: tw.sin(x @ w) + 0.5,
