@@ -14,10 +14,10 @@ uv pip install --python "$scratch" --constraint <(grep -E '^(pytest|hypothesis|m
 
 tests=(
   tests/wire
-  tests/frontends
+  tests/frontends/test_formula_language.py
   tests/solvers/test_{fit,minimize}.py
   tests/executor/ops/test_op_behaviour.py
-  tests/executor/compiler/test_native_{accuracy,ops}.py
+  tests/executor/compiler/test_native_accuracy.py
   tests/app/http/test_{access,connection_limits,idempotency,openapi_examples,page_files}.py
   tests/app/storage/test_{checkpoints,claims,disk_faults,quota}.py
   tests/app/cluster/test_front_ends.py

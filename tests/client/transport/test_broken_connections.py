@@ -65,7 +65,9 @@ async def test_updates_survive_cut_connections_once_each_and_in_order(relay, tra
 
         async def count(variable):
             expected = 0
-            for i in range(40):
+            for i in range(400):
+                if i >= 40 and relay.cuts > 5:  # a busy machine sends fewer, longer pieces
+                    break
                 variable.assign((variable * 3 + i) % 1_000_003)
                 expected = (expected * 3 + i) % 1_000_003
                 assert await variable == expected
