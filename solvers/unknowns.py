@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tapewire.solvers.host import Host
 from tapewire.wire.dtypes import FLOAT64, Array, Shape
 from tapewire.wire.errors import InvalidArgumentError, located, shown, suggestion
 from tapewire.wire.json.literals import read_literal
@@ -84,9 +85,10 @@ class Unknowns(NamedTuple):
 
 
 def unknowns_of(
-    field: str, names: Sequence[str], inputs: Mapping[str, Array], lower: Mapping[str, Any], upper: Mapping[str, Any]
+    host: Host, field: str, names: Sequence[str], lower: Mapping[str, Any], upper: Mapping[str, Any]
 ) -> Unknowns:
-    """`field` is where the request has the names. Their `inputs` are the start."""
+    """`field` is where the request has the names. Their `inputs` are the start. A repeated name counts once."""
+    inputs = dict(zip(host.function.param_names, host.arguments, strict=True))
     for name in names:
         if name not in inputs:
             raise InvalidArgumentError(f"'{field}' names {shown(name)}, which is no input{suggestion(name, inputs)}")

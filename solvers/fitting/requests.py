@@ -72,8 +72,7 @@ def fit(host: Host, request: commands.LeastSquares) -> Estimated:
 
 def minimize(host: Host, request: commands.Minimization) -> Estimated:
     unknowns = _unknowns(host, request, request.random)
-    inputs = dict(zip(host.function.param_names, host.arguments, strict=True))
-    random = [unknowns_of("random", list(dict.fromkeys(request.random)), inputs, {}, {})] if request.random else []
+    random = [unknowns_of(host, "random", request.random, {}, {})] if request.random else []
     host.reserve("the search", _VECTORS_OF_A_SEARCH * sum(x.start.nbytes for x in (unknowns, *random)))
     function = Laplace(host, unknowns, *random) if random else _Exact(host, unknowns)
     reported = Reported(host, request.report, [unknowns, *random], request.errors)
@@ -104,9 +103,8 @@ def _unknowns(host: Host, request: commands.Estimation, random: Sequence[str] = 
     """A name that is `random` too is integrated out, and not searched."""
     if bounded := [name for name in random if name in request.lower or name in request.upper]:
         raise InvalidArgumentError(f"{shown(bounded[0])} is random, so it can have no bounds; transform it instead.")
-    names = [name for name in dict.fromkeys(request.wrt) if name not in random]
-    inputs = dict(zip(host.function.param_names, host.arguments, strict=True))
-    return unknowns_of("wrt", names, inputs, request.lower, request.upper)
+    names = [name for name in request.wrt if name not in random]
+    return unknowns_of(host, "wrt", names, request.lower, request.upper)
 
 
 def _progress(host: Host) -> Callable[[int, float], None]:

@@ -22,8 +22,7 @@ _ELEMENTS_AT_ONCE = 1 << 16
 
 
 def sample(host: Host, request: commands.Sampling) -> Sampled:
-    inputs = dict(zip(host.function.param_names, host.arguments, strict=True))
-    unknowns = unknowns_of("wrt", list(dict.fromkeys(request.wrt)), inputs, request.lower, request.upper)
+    unknowns = unknowns_of(host, "wrt", request.wrt, request.lower, request.upper)
     reported = Reported(host, request.report, [unknowns], with_errors=False)
     layout, count = unknowns.layout + reported.layout, request.chains * request.draws
     host.reserve(f"{count} draws of {layout.size} elements", 8 * count * layout.size)

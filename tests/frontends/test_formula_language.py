@@ -2,17 +2,15 @@
 
 import random
 
-import msgspec
 import numpy as np
 import pytest
+from fuzzing import has_a_value
 from scipy import special
 from support import answer, problem
 
-from tapewire.app.contexts.execution import CommandBatch
 from tapewire.app.service import running
 from tapewire.app.settings import Settings
 from tapewire.library.functions import FUNCTIONS
-from tapewire.wire.commands import FormulaGrad
 
 INPUTS = {"x": [0.5, -1.5, 2.0], "m": [[1.0, 2.0, 3.0], [4.0, 5.0, 7.0]], "s": 0.25}
 NUMPY = vars(np) | {name: getattr(special, name) for name in ("logsumexp", "softmax", "log_softmax", "xlogy", "erf")}
@@ -110,14 +108,7 @@ async def fuzz(seed, count):
             if rng.random() < 0.2:
                 at = rng.randrange(len(expr))
                 expr = expr[:at] + rng.choice(NOISE) + expr[at + rng.randint(0, 1) :]
-            command = FormulaGrad(expr=expr, inputs=INPUTS, wrt=["x", "s"])
-            execution = await service.tenant().formulas.ask(CommandBatch([command]))
-            execution.close()
-            if execution.error is None:
-                valid += 1
-            else:
-                assert execution.error.status < 500, (expr, execution.error)
-                assert len(msgspec.json.encode(execution.error.problem())) < 4096
+            valid += await has_a_value(service, expr, INPUTS)
     return valid
 
 

@@ -2,14 +2,12 @@
 
 import random
 
-import msgspec
 import pytest
+from fuzzing import has_a_value
 from support import answer
 
-from tapewire.app.contexts.execution import CommandBatch
 from tapewire.app.service import running
 from tapewire.app.settings import Settings
-from tapewire.wire.commands import FormulaGrad
 
 INPUTS = {"x": [0.5, -1.5, 2.0], "m": [[1.0, 2.0, 3.0], [4.0, 5.0, 7.0]], "g": [1, 2, 3], "s": 0.25, "n": 2}
 NESTED = "def f(u):\n" + "".join(f"  if u > {i}: return {i}\n" for i in range(60)) + "f(s)"
@@ -156,14 +154,7 @@ async def fuzz(seed, count):
             if rng.random() < 0.15:
                 at = rng.randrange(len(expr))
                 expr = expr[:at] + rng.choice(NOISE) + expr[at + rng.randint(0, 1) :]
-            command = FormulaGrad(expr=expr, inputs=INPUTS, wrt=["x", "s"])
-            execution = await service.tenant().formulas.ask(CommandBatch([command], timeout_s=20))
-            execution.close()
-            if execution.error is None:
-                valid += 1
-            else:
-                assert execution.error.status < 500, (expr, execution.error)
-                assert len(msgspec.json.encode(execution.error.problem())) < 4096
+            valid += await has_a_value(service, expr, INPUTS, timeout_s=20)
     return valid
 
 
