@@ -53,6 +53,8 @@ class Overhead:
         # These hold answers, which cannot be made again, and so go last.
         self.keepers: weakref.WeakValueDictionary[int, Forgetful] = weakref.WeakValueDictionary()
         self._collected = -math.inf
+        # The most that there has been since the last collection.
+        self.recent_peak = 0
 
     @property
     def excess(self) -> int:
@@ -87,10 +89,11 @@ class Overhead:
         for keeper in _alive(self.keepers):
             if self.nbytes > enough:
                 keeper.forget()
-        if self.nbytes > enough and time.monotonic() > self._collected + _BETWEEN_COLLECTIONS_S:
+        has_fallen = self.recent_peak - self.nbytes > FIXED.uncounted_overhead_bytes
+        if self.nbytes > enough and (has_fallen or time.monotonic() > self._collected + _BETWEEN_COLLECTIONS_S):
             gc.collect()  # a failed trace may be left in a cycle
             give_back_freed()
-            self._collected = time.monotonic()
+            self._collected, self.recent_peak = time.monotonic(), self.nbytes
 
     def trim(self) -> None:
         """Call it now and then. Even where there is room, idle entries may not take more than an eighth of it."""
@@ -128,6 +131,7 @@ class Footprint:
         OVERHEAD.nbytes += nbytes
         if OVERHEAD.nbytes > FIXED.uncounted_overhead_bytes:
             OVERHEAD.peak = max(OVERHEAD.peak, OVERHEAD.excess)
+            OVERHEAD.recent_peak = max(OVERHEAD.recent_peak, OVERHEAD.nbytes)
             OVERHEAD.make_room()
             if OVERHEAD.pool is not None and OVERHEAD.shortfall() > 0:
                 raise ResourceExhaustedError(

@@ -44,6 +44,26 @@ def refused(reply):
     problem(reply, "RESOURCE_EXHAUSTED", "limit")
 
 
+# These two need nearly the whole limit, so they go before the huge graphs, whose memory Python may keep.
+def test_temporaries_are_tiled_or_counted(caller):
+    caller.run(op("Fill", [{"value": 0, "dtype": "float16"}], "x", shape=[4000, 4000]), op("LogSumExp", ["x"], "y"))
+    assert caller.read("y") == pytest.approx(16.588, abs=0.01)
+    refused(caller.post("/ops", op="Cholesky", inputs=["x"], release=["x"]))
+    caller.run(op("Softmax", ["x"], "x", release="x"), op("Max", ["x"], "y"))
+    assert caller.read("y") == pytest.approx(1 / 4000, rel=1e-3)
+
+
+def test_contexts_wait_for_each_others_scratch(http):
+    def total(_):
+        caller = Caller(http)
+        caller.run(do("function", name="f", params=["x"], expr="sum(cumsum(x[:,None]*x, axis=0))"))
+        caller.run(op("Fill", [1], "x", shape=[1500]), op("Call", ["x"], "y", function="f"))
+        return caller.read("y"), answer(http.delete(caller.path))
+
+    with ThreadPoolExecutor(12) as threads:
+        assert [y for y, _ in threads.map(total, range(12))] == [1500 * 1500 * 1501 / 2] * 12
+
+
 def test_folded_constants_are_not_all_kept(http):
     question = {"expr": MATRIX + "m=m+1;" * 4000 + "sum(x*m)", "inputs": {"x": 2}, "wrt": ["x"]}
     assert answer(http.post("/v1/grad", json=question))["gradients"] == {"x": 88 * 88 * 4001}
@@ -64,25 +84,6 @@ def test_cached_formulas_give_way_to_each_other_and_to_tensors(http, caller):
 
 def test_a_formula_too_large_for_the_limit_is_refused(http):
     refused(http.post("/v1/grad", json={"expr": "x+" * 130_000 + "x", "inputs": {"x": 1}, "wrt": ["x"]}))
-
-
-def test_temporaries_are_tiled_or_counted(caller):
-    caller.run(op("Fill", [{"value": 0, "dtype": "float16"}], "x", shape=[4000, 4000]), op("LogSumExp", ["x"], "y"))
-    assert caller.read("y") == pytest.approx(16.588, abs=0.01)
-    refused(caller.post("/ops", op="Cholesky", inputs=["x"], release=["x"]))
-    caller.run(op("Softmax", ["x"], "x", release="x"), op("Max", ["x"], "y"))
-    assert caller.read("y") == pytest.approx(1 / 4000, rel=1e-3)
-
-
-def test_contexts_wait_for_each_others_scratch(http):
-    def total(_):
-        caller = Caller(http)
-        caller.run(do("function", name="f", params=["x"], expr="sum(cumsum(x[:,None]*x, axis=0))"))
-        caller.run(op("Fill", [1], "x", shape=[1500]), op("Call", ["x"], "y", function="f"))
-        return caller.read("y"), answer(http.delete(caller.path))
-
-    with ThreadPoolExecutor(12) as threads:
-        assert [y for y, _ in threads.map(total, range(12))] == [1500 * 1500 * 1501 / 2] * 12
 
 
 @pytest.mark.parametrize(
