@@ -17,6 +17,7 @@ embeds one.
 from tapewire.client import functions, ops
 from tapewire.client.connection import connect, connect_blocking
 from tapewire.client.context import Context
+from tapewire.client.dropout import dropout
 from tapewire.client.estimation.results import Estimates, Posterior
 from tapewire.client.functions import *  # noqa: F403
 from tapewire.client.functions import float as float
@@ -59,7 +60,7 @@ __all__ = [
     "InvalidArgumentError", "Momentum", "NetworkError", "NotFoundError", "PermissionDeniedError", "Posterior",
     "Progress", "ResourceExhaustedError", "Tape", "TapewireError", "Tensor", "UnauthenticatedError", "UnavailableError",
     "UnimplementedError", "Variable", "all_reduce", "checkpoint", "cond", "connect", "connect_blocking",
-    "custom_gradient", "custom_jvp", "grad", "hessian", "integrate", "jacfwd", "jacrev", "jvp", "minimize", "ode",
-    "ops", "replicate", "root", "scan", "shards", "value_and_grad", "vjp", "vmap", "while_loop",
+    "custom_gradient", "custom_jvp", "dropout", "grad", "hessian", "integrate", "jacfwd", "jacrev", "jvp", "minimize",
+    "ode", "ops", "replicate", "root", "scan", "shards", "value_and_grad", "vjp", "vmap", "while_loop",
 ]  # fmt: skip
 __all__ += functions.__all__

@@ -28,6 +28,9 @@ __all__ = [  # noqa: RUF022
     "atan",
     "atan2",
     "atanh",
+    "attention",
+    "avg_pool",
+    "batch_norm",
     "bernoulli_logit_lpmf",
     "bernoulli_lpmf",
     "beta_binomial_lpmf",
@@ -46,6 +49,8 @@ __all__ = [  # noqa: RUF022
     "cholesky",
     "clip",
     "concatenate",
+    "conv",
+    "conv_transpose",
     "convolve",
     "cos",
     "cosh",
@@ -86,6 +91,7 @@ __all__ = [  # noqa: RUF022
     "gamma_lpdf",
     "gammainc",
     "gammaincc",
+    "gelu",
     "hypot",
     "i0",
     "i1",
@@ -96,6 +102,7 @@ __all__ = [  # noqa: RUF022
     "isinf",
     "isnan",
     "kron",
+    "layer_norm",
     "lbeta",
     "lchoose",
     "lgamma",
@@ -119,10 +126,12 @@ __all__ = [  # noqa: RUF022
     "lognormal_lcdf",
     "lognormal_lpdf",
     "logsumexp",
+    "lstm_cell",
     "lstsq",
     "matmul",
     "matrix_power",
     "max",
+    "max_pool",
     "maximum",
     "mean",
     "min",
@@ -157,6 +166,7 @@ __all__ = [  # noqa: RUF022
     "searchsorted",
     "sigmoid",
     "sign",
+    "silu",
     "sin",
     "sinc",
     "sinh",
@@ -181,6 +191,7 @@ __all__ = [  # noqa: RUF022
     "tan",
     "tanh",
     "tile",
+    "top_k",
     "trace",
     "transpose",
     "tril",
@@ -263,6 +274,30 @@ def atan2(x1: _Any, x2: _Any) -> Tensor:
 def atanh(x: _Any) -> Tensor:
     """The inverse hyperbolic tangent."""
 
+def attention(query: _Any, key: _Any, value: _Any, mask: _Any = ..., causal: _Any = ..., scale: _Any = ...) -> Tensor:
+    """softmax(query @ key.mT * scale) @ value, on [..., position, feature]. The scale defaults to 1 / sqrt(features).
+
+    A bool mask is true where a query may see a key, and a float mask is added to the scores. With `causal`, query i
+    sees the keys up to i. A query that sees none gives zeros.
+    """
+
+def avg_pool(x: _Any, window: _Any, stride: _Any = ..., padding: _Any = ...) -> Tensor:
+    """The mean of each window over x [batch, *positions, channels]. Padding is not counted."""
+
+def batch_norm(
+    x: _Any,
+    scale: _Any = ...,
+    offset: _Any = ...,
+    mean: _Any = ...,
+    variance: _Any = ...,
+    momentum: _Any = ...,
+    epsilon: _Any = ...,
+) -> Tensor:
+    """Normalises each channel, the last axis: by `mean` and `variance` if they are given, or else by the batch's own.
+
+    For training, give `momentum` too: the batch's own are used, and the two variables move that far towards them.
+    """
+
 def bernoulli_logit_lpmf(k: _Any, alpha: _Any) -> Tensor:
     """bernoulli_lpmf, with the chance sigmoid(alpha)."""
 
@@ -319,6 +354,28 @@ def clip(x: _Any, min: _Any = ..., max: _Any = ...) -> Tensor:
 
 def concatenate(arrays: Sequence[_Any], axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
     """Tensors joined along an axis they have."""
+
+def conv(
+    x: _Any, kernel: _Any, stride: _Any = ..., padding: _Any = ..., dilation: _Any = ..., groups: _Any = ...
+) -> Tensor:
+    """Slides a kernel [*window, channels / groups, outputs] over x [batch, *positions, channels], unflipped.
+
+    Padding is "VALID", "SAME", a number, or a number or a [before, after] pair for each axis of positions.
+    """
+
+def conv_transpose(
+    x: _Any,
+    kernel: _Any,
+    stride: _Any = ...,
+    padding: _Any = ...,
+    dilation: _Any = ...,
+    groups: _Any = ...,
+    output_padding: _Any = ...,
+) -> Tensor:
+    """The adjoint of conv, with a kernel [*window, outputs / groups, channels]. A stride enlarges x.
+
+    Padding is cut from the result, and `output_padding` lengthens its far end. "SAME" gives `stride` times the size.
+    """
 
 def convolve(a: _Any, v: _Any, mode: _Any = ...) -> Tensor:
     """The convolution of two vectors. The mode 'same' keeps the longer one's length, and 'valid' only full overlaps."""
@@ -449,6 +506,9 @@ def gammainc(a: _Any, x: _Any) -> Tensor:
 def gammaincc(a: _Any, x: _Any) -> Tensor:
     """1 - gammainc(a, x), accurate where that is small."""
 
+def gelu(x: _Any, approximate: _Any = ...) -> Tensor:
+    """x times the normal distribution function of x, or with `approximate` the usual tanh form of that."""
+
 def hypot(x1: _Any, x2: _Any) -> Tensor:
     """sqrt(x1^2 + x2^2), without overflow. Its slope at the origin is 0."""
 
@@ -481,6 +541,15 @@ def isnan(x: _Any) -> Tensor:
 
 def kron(a: _Any, b: _Any) -> Tensor:
     """The Kronecker product: a block a[i, j] * b for each element of a."""
+
+def layer_norm(
+    x: _Any,
+    scale: _Any = ...,
+    offset: _Any = ...,
+    axis: builtins.int | Sequence[builtins.int] | None = ...,
+    epsilon: _Any = ...,
+) -> Tensor:
+    """(x - mean) / sqrt(variance + epsilon) along these axes, times `scale`, plus `offset`."""
 
 def lbeta(a: _Any, b: _Any) -> Tensor:
     """The logarithm of the beta function, accurate also where one argument is huge."""
@@ -551,6 +620,9 @@ def lognormal_lpdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
 def logsumexp(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
     """log(sum(exp(x))), without overflow."""
 
+def lstm_cell(x: _Any, h: _Any, c: _Any, input_weights: _Any, state_weights: _Any, bias: _Any = ...) -> Tensor:
+    """The next (h, c). The columns of the weights are the input, forget, cell and output gates, in that order."""
+
 def lstsq(a: _Any, b: _Any) -> Tensor:
     """The x that brings a @ x nearest to b; of several, the shortest. Only x is returned."""
 
@@ -562,6 +634,9 @@ def matrix_power(a: _Any, n: _Any) -> Tensor:
 
 def max(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
     """The largest element. To compare two tensors, use maximum."""
+
+def max_pool(x: _Any, window: _Any, stride: _Any = ..., padding: _Any = ...) -> Tensor:
+    """The largest element of each window over x [batch, *positions, channels]. The stride defaults to the window."""
 
 def maximum(x1: _Any, x2: _Any) -> Tensor:
     """The larger of the two. A tie shares the gradient evenly."""
@@ -673,6 +748,9 @@ def sigmoid(x: _Any) -> Tensor:
 def sign(x: _Any) -> Tensor:
     """-1, 0 or 1."""
 
+def silu(x: _Any) -> Tensor:
+    """x * sigmoid(x), also called swish."""
+
 def sin(x: _Any) -> Tensor:
     """The sine."""
 
@@ -749,6 +827,9 @@ def tanh(x: _Any) -> Tensor:
 
 def tile(x: _Any, reps: _Any) -> Tensor:
     """The whole of x, repeated along each axis."""
+
+def top_k(x: _Any, k: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """The k largest elements along an axis, largest first, and their positions. Of equal ones the earlier is first."""
 
 def trace(x: _Any, offset: _Any = ..., axis1: _Any = ..., axis2: _Any = ...) -> Tensor:
     """The sum of a diagonal."""

@@ -84,7 +84,15 @@ def Atan2(y: _Any, x: _Any, /) -> Tensor:
 def Atanh(x: _Any, /) -> Tensor:
     """The inverse hyperbolic tangent."""
 
-def AvgPool(input: _Any, /, *, ksize: int | Sequence[int], strides: int | Sequence[int], padding: str = ...) -> Tensor:
+def AvgPool(
+    input: _Any,
+    /,
+    *,
+    ksize: int | Sequence[int],
+    strides: int | Sequence[int],
+    padding: str = ...,
+    explicit_paddings: int | Sequence[int] | None = ...,
+) -> Tensor:
     """The mean of each window of `ksize`. Padding is not counted."""
 
 def BatchMatMulV2(x: _Any, y: _Any, /, *, adj_x: bool = ..., adj_y: bool = ...) -> Tensor:
@@ -131,8 +139,30 @@ def ConcatV2(*inputs: _Any, axis: int = ...) -> Tensor:
 
 Concat = ConcatV2
 
-def Conv2D(input: _Any, filter: _Any, /, *, strides: int | Sequence[int] = ..., padding: str = ...) -> Tensor:
-    """Slides `filter` [height, width, channels, outputs] over `input` [batch, height, width, channels], unflipped."""
+def Conv2D(
+    input: _Any,
+    filter: _Any,
+    /,
+    *,
+    strides: int | Sequence[int] = ...,
+    padding: str = ...,
+    explicit_paddings: int | Sequence[int] | None = ...,
+    dilations: int | Sequence[int] = ...,
+) -> Tensor:
+    """Slides `filter` [height, width, channels / groups, outputs], unflipped, over the NHWC images in `input`."""
+
+def Conv2DTranspose(
+    input: _Any,
+    filter: _Any,
+    /,
+    *,
+    shape: int | Sequence[int],
+    strides: int | Sequence[int] = ...,
+    padding: str = ...,
+    explicit_paddings: int | Sequence[int] | None = ...,
+    dilations: int | Sequence[int] = ...,
+) -> Tensor:
+    """The adjoint of Conv2D with the same `filter` and attributes, for images of this `shape`."""
 
 def Cos(x: _Any, /) -> Tensor:
     """The cosine."""
@@ -307,7 +337,15 @@ def MatrixTriangularSolve(matrix: _Any, rhs: _Any, /, *, lower: bool = ..., adjo
 def Max(x: _Any, /, *, axis: int | Sequence[int] | None = ..., keep_dims: bool = ...) -> Tensor:
     """The largest element over `axis`, or over all axes."""
 
-def MaxPool(input: _Any, /, *, ksize: int | Sequence[int], strides: int | Sequence[int], padding: str = ...) -> Tensor:
+def MaxPool(
+    input: _Any,
+    /,
+    *,
+    ksize: int | Sequence[int],
+    strides: int | Sequence[int],
+    padding: str = ...,
+    explicit_paddings: int | Sequence[int] | None = ...,
+) -> Tensor:
     """The largest element in each window of `ksize`. In a tie, the first gets the gradient."""
 
 def Maximum(x: _Any, y: _Any, /) -> Tensor:

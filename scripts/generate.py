@@ -49,7 +49,7 @@ REFERENCE_GROUPS = {
     ],
     "Solving equations": ["ode", "root", "minimize", "integrate"],
     "Fitting and sampling": ["Estimates", "Posterior", "Progress"],
-    "Training": ["SGD", "Momentum", "Adam"],
+    "Training": ["SGD", "Momentum", "Adam", "dropout"],
     "Working across replicas": ["replicate", "all_reduce", "shards"],
 }
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from tapewire.executor.ops.math.einsum import read_equation
+from tapewire.executor.ops.nn.convolution import geometry
 from tapewire.executor.ops.notation import op
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.dispatcher import Term
@@ -43,12 +44,14 @@ def einsum_labels(bound: BoundOp) -> Labels:
     return Labels(inputs, equation.result)
 
 
-_IMAGES, _MAPS, _FILTER = ("n", None, None, "c"), ("n", None, None, "o"), (None, None, "c", "o")
-CONVOLUTION_LABELS = {
-    "Conv2D": Labels((_IMAGES, _FILTER), _MAPS),
-    "_Conv2DInput": Labels((_MAPS, _FILTER), _IMAGES),
-    "_Conv2DFilter": Labels((_IMAGES, _MAPS), _FILTER),
-}
+def convolution_labels(bound: BoundOp) -> Labels:
+    images = ("n", None, None, "c" if geometry(bound).groups == 1 else None)
+    maps, filters = ("n", None, None, "o"), (None, None, images[3], "o")
+    return {
+        "Conv2D": Labels((images, filters), maps),
+        "Conv2DTranspose": Labels((maps, filters), images),
+        "_Conv2DFilter": Labels((images, maps), filters),
+    }[bound.op.name]
 
 
 def projected(mask: Mask, source: Axes, target: Axes) -> Mask:

@@ -23,7 +23,7 @@ from tapewire.gradients.masks.patterns import (
     Writing,
     scales,
 )
-from tapewire.gradients.masks.products import CONVOLUTION_LABELS, Contraction, einsum_labels, matmul_labels
+from tapewire.gradients.masks.products import Contraction, convolution_labels, einsum_labels, matmul_labels
 from tapewire.gradients.masks.step import Hazard, PathStep, is_ordinary
 
 
@@ -151,7 +151,7 @@ _assign("MatrixDeterminant _Cofactors _CofactorsSlope", Batched(2))
 _assign("SelfAdjointEigV2 Svd", Spectral(2, Hazard.POLE))
 _assign("MatMul BatchMatMulV2", Contraction(matmul_labels))
 _assign("Einsum", Contraction(einsum_labels))
-_assign(" ".join(CONVOLUTION_LABELS), Contraction(lambda bound: CONVOLUTION_LABELS[bound.op.name]))
+_assign("Conv2D Conv2DTranspose _Conv2DFilter", Contraction(convolution_labels))
 
 _NESTED, _WITH_POLES, _OPAQUE = Nested(), Elementwise(Hazard.POLE), Pattern()
 

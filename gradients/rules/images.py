@@ -15,7 +15,7 @@ def _moving(name: str, bound: BoundOp, *operands: Term, **shape: Any) -> Any:
 
 define(
     "Conv2D",
-    lambda g, y, bound: _moving("_Conv2DInput", bound, g, y, shape=bound.inputs[0].shape),
+    lambda g, y, bound: _moving("Conv2DTranspose", bound, g, y, shape=bound.inputs[0].shape),
     lambda g, x, bound: _moving("_Conv2DFilter", bound, x, g, shape=bound.inputs[1].shape),
 )
 define("MaxPool", lambda g, x, out, bound: _moving("_MaxPoolScatter", bound, g, x, out))
@@ -23,13 +23,13 @@ define_tangent("MaxPool", lambda t, x, out, bound: _moving("_MaxPoolGather", bou
 define("AvgPool", lambda g, bound: _moving("_AvgPoolSpread", bound, g, shape=bound.inputs[0].shape))
 
 define(
-    "_Conv2DInput",
+    "Conv2DTranspose",
     lambda g, y, bound: _moving("Conv2D", bound, g, y),
     lambda g, x, bound: _moving("_Conv2DFilter", bound, g, x, shape=bound.inputs[1].shape),
 )
 define(
     "_Conv2DFilter",
-    lambda g, y, bound: _moving("_Conv2DInput", bound, y, g, shape=bound.inputs[0].shape),
+    lambda g, y, bound: _moving("Conv2DTranspose", bound, y, g, shape=bound.inputs[0].shape),
     lambda g, x, bound: _moving("Conv2D", bound, x, g),
 )
 define("_MaxPoolScatter", lambda g, y, z, bound: _moving("_MaxPoolGather", bound, g, y, z), None)

@@ -46,7 +46,7 @@ _assign("MatrixSolve MatrixTriangularSolve", families.solves)
 _assign("MaxPool AvgPool _MaxPoolGather", windows.pools)
 _assign("_MaxPoolScatter _AvgPoolSpread", windows.unpools)
 _assign("Conv2D", windows.convolves)
-_assign("_Conv2DInput", windows.convolves_back)
+_assign("Conv2DTranspose", windows.convolves_back)
 _assign("_Conv2DFilter", windows.correlates)
 
 # Nodes do not tell one replica from another.

@@ -10,13 +10,11 @@ from tapewire.wire.dtypes import Shape
 
 def _windows(x: Operands, images: Nodes, window: Shape) -> Nodes:
     """The nodes that each window covers, as [n, h, w, tap row, tap column, channel]. Padding has none."""
-    moves = [
-        sweep.trimmed() for sweep in sweeps(images.shape, window, x.bound.attrs["strides"], x.bound.attrs["padding"])
-    ]
+    moves = [sweep.trimmed() for sweep in sweeps(images.shape, window, x.bound.attrs)]
     x.graph.budget.check(
         len(images) * images.shape[3] * int(np.prod([m.steps * m.window for m in moves], dtype=object))
     )
-    starts = [np.add.outer(np.arange(m.steps) * m.stride - m.before, np.arange(m.window)) for m in moves]
+    starts = [np.add.outer(np.arange(m.steps) * m.stride - m.before, np.arange(m.window) * m.dilation) for m in moves]
     rows, columns = (np.clip(start, -1, m.size) + 1 for start, m in zip(starts, moves, strict=True))
     padded = np.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)])
     return padded[:, rows[:, None, :, None], columns[None, :, None, :]]
@@ -51,10 +49,13 @@ def convolves(x: Operands) -> Nodes:
 
 def convolves_back(x: Operands) -> Nodes:
     maps, filters = x.nodes
-    by_channel = x.graph.reduced(filters, (0, 1, 3)).reshape(-1)
+    by_channel = np.resize(x.graph.reduced(filters, (0, 1, 3)), x.bound.outputs[0].shape[3])  # the same in each group
     return _bilinear(x, _spread(x, x.graph.reduced(maps, [3]), filters.shape[:2]), by_channel)
 
 
 def correlates(x: Operands) -> Nodes:
     images, maps = (x.graph.reduced(nodes, range(3)).reshape(-1) for nodes in x.nodes)
+    if (in_group := x.bound.outputs[0].shape[2]) != len(images):
+        by_group = images.reshape(-1, in_group).T
+        return _bilinear(x, by_group.repeat(len(maps) // by_group.shape[1], axis=1), maps)
     return _bilinear(x, images[:, None], maps)

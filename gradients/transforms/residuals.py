@@ -13,7 +13,7 @@ from tapewire.executor.ops.record import BoundOp
 from tapewire.wire.pauses import paced
 
 _LOOKUPS = frozenset(["GatherV2", "Slice", "StridedSlice"])
-_PRODUCTS = frozenset(["MatMul", "BatchMatMulV2", "Einsum", "Conv2D"])
+_PRODUCTS = frozenset(["MatMul", "BatchMatMulV2", "Einsum", "Conv2D", "Conv2DTranspose"])
 _SOLVES = frozenset(["Cholesky", "MatrixInverse", "MatrixSolve", "MatrixTriangularSolve", "LogMatrixDeterminant"])
 # A dear result is not saved if it is more than this many times the size of what it would be computed from.
 _MOST_GROWTH = 4

@@ -9,7 +9,7 @@ from tapewire.executor.ops import attrs
 from tapewire.executor.ops.families import on_kernels
 from tapewire.executor.ops.math.reductions import accumulator, value_range
 from tapewire.executor.ops.nn.windows import (
-    PADDING,
+    PADDINGS,
     SPATIAL,
     Sweep,
     WindowBlock,
@@ -22,21 +22,27 @@ from tapewire.executor.ops.record import BoundOp, Kernel, define, fractions, num
 from tapewire.executor.ops.shapes import like_input, of_shape, require_rank
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire.dtypes import Array, DType, Shape
+from tapewire.wire.errors import InvalidArgumentError
 
 # Up to here, a NumPy call for each position in the window beats one reduction over all of them.
 _FEW_TAPS = 16
-_MOVES = {"ksize": SPATIAL, "strides": SPATIAL, "padding": PADDING.optional("VALID")}
+_MOVES = {"ksize": SPATIAL, "strides": SPATIAL, **PADDINGS}
 _MOVES_AND_SHAPE = {**_MOVES, "shape": attrs.integers(0)}
 
 
-def _infer(images: Spec, ksize: Shape, strides: Shape, padding: str) -> Spec:
+def _infer(images: Spec, ksize: Shape, **moves: Any) -> Spec:
     require_rank("input", images, 4, 4)
-    rows, columns = sweeps(images.shape, ksize[1:3], strides, padding)
+    rows, columns = sweeps(images.shape, ksize[1:3], moves)
+    sides = moves["explicit_paddings"] or ()
+    if any(side >= ksize[1 + i // 2] or (side and not images.shape[1 + i // 2]) for i, side in enumerate(sides)):
+        raise InvalidArgumentError(
+            f"with the paddings {list(sides)}, a window of {list(ksize[1:3])} would hold nothing but padding."
+        )
     return images.with_shape((images.shape[0], rows.steps, columns.steps, images.shape[3]))
 
 
 def _sweeps(bound: BoundOp, images: Spec) -> tuple[Sweep, Sweep]:
-    rows, columns = sweeps(images.shape, bound.attrs["ksize"][1:3], bound.attrs["strides"], bound.attrs["padding"])
+    rows, columns = sweeps(images.shape, bound.attrs["ksize"][1:3], bound.attrs)
     return rows.trimmed(), columns.trimmed()
 
 

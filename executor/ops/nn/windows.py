@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +30,20 @@ def _spatial(value: Any, rank: int | None) -> tuple[int, ...]:
     return tuple(sizes)
 
 
+def _sides(value: Any, rank: int | None) -> tuple[int, ...]:
+    sizes = attrs.integers(0).parse(value, rank)
+    if len(sizes) == 8 and not any(sizes[:2] + sizes[6:]):  # TensorFlow's, with the batch and the channels
+        return tuple(sizes[2:6])
+    if len(sizes) != 4:
+        raise InvalidArgumentError(f"must be [top, bottom, left, right], but it is {list(sizes[:9])}.")
+    return tuple(sizes)
+
+
 SPATIAL = attrs.Attr("list[int]", _spatial)
-PADDING = attrs.choice("VALID", "SAME")
+PADDINGS = {
+    "padding": attrs.choice("VALID", "SAME", "EXPLICIT").optional("VALID"),
+    "explicit_paddings": attrs.Attr("list[int]", _sides).optional(),
+}
 
 
 class Sweep(NamedTuple):
@@ -41,12 +54,18 @@ class Sweep(NamedTuple):
     stride: int
     before: int
     steps: int
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        """From a window's first tap to its last."""
+        return (self.window - 1) * self.dilation + 1
 
     def trimmed(self) -> "Sweep":
         """Without the ends of the window that only ever cover padding."""
-        skipped = max(self.before - (self.steps - 1) * self.stride, 0)
-        window = min(self.window, self.size + self.before) - skipped
-        return self._replace(window=max(window, 1), before=self.before - skipped)
+        skipped = max(self.before - (self.steps - 1) * self.stride, 0) // self.dilation
+        window = min(self.window, -(-(self.size + self.before) // self.dilation)) - skipped
+        return self._replace(window=max(window, 1), before=self.before - skipped * self.dilation)
 
     def covered(self) -> Array:
         """How many of the image's elements each window holds."""
@@ -56,23 +75,36 @@ class Sweep(NamedTuple):
     def reach(self, steps: slice) -> tuple[slice, slice, int]:
         """What these steps read of the image, where that lies in their padded span, and the span's length."""
         start = steps.start * self.stride - self.before
-        length = (steps.stop - steps.start - 1) * self.stride + self.window
-        first, last = max(start, 0), min(start + length, self.size)
+        length = (steps.stop - steps.start - 1) * self.stride + self.span
+        first = max(start, 0)
+        last = max(min(start + length, self.size), first)
         return slice(first, last), slice(first - start, last - start), length
 
 
-def sweeps(image: Shape, window: Sequence[int], strides: Sequence[int], padding: str) -> tuple[Sweep, Sweep]:
-    def sweep(size: int, span: int, stride: int) -> Sweep:
-        if padding == "VALID" and span > size:
-            raise InvalidArgumentError(
-                f"a window of {list(window)} does not fit in the images of shape {list(image)}; "
-                'make it smaller, or use the padding "SAME".'
-            )
-        steps = -(-(size if padding == "SAME" else size - span + 1) // stride)
-        before = max((steps - 1) * stride + span - size, 0) // 2
-        return Sweep(size, span, stride if steps > 1 else 1, before, steps)
+def sweeps(image: Shape, window: Sequence[int], moves: Mapping[str, Any]) -> tuple[Sweep, Sweep]:
+    """`moves` are the op's attributes."""
+    padding, sides = moves["padding"], moves["explicit_paddings"]
+    if (padding == "EXPLICIT") != (sides is not None):
+        raise InvalidArgumentError("'explicit_paddings' and the padding \"EXPLICIT\" must be given together.")
 
-    return sweep(image[1], window[0], strides[1]), sweep(image[2], window[1], strides[2])
+    def sweep(axis: int) -> Sweep:
+        size, stride, taps = image[axis], moves["strides"][axis], window[axis - 1]
+        dilation = moves["dilations"][axis] if "dilations" in moves and taps > 1 else 1
+        span = (taps - 1) * dilation + 1
+        before, after = sides[2 * axis - 2 : 2 * axis] if sides else (0, 0)
+        if padding == "SAME":
+            steps = -(-size // stride)
+            before = max((steps - 1) * stride + span - size, 0) // 2
+        elif span <= before + size + after:
+            steps = (before + size + after - span) // stride + 1
+        else:
+            raise InvalidArgumentError(
+                f"a window of {list(window)}{' when dilated' * (dilation > 1)} does not fit in the images of shape "
+                f'{list(image)}; make it smaller, or use the padding "SAME".'
+            )
+        return Sweep(size, taps, stride if steps > 1 else 1, before, steps, dilation)
+
+    return sweep(1), sweep(2)
 
 
 class WindowBlock(NamedTuple):
@@ -113,20 +145,22 @@ class WindowBlock(NamedTuple):
         n, h, w, c = padded.strides
         steps = [cut.stop - cut.start for cut in self.place[1:]]
         shape = (self.rows.window, self.columns.window, len(padded), *steps, padded.shape[3])
-        return np.ndarray(shape, padded.dtype, padded, 0, (h, w, n, h * self.rows.stride, w * self.columns.stride, c))
+        rows, columns = self.rows, self.columns
+        strides = (h * rows.dilation, w * columns.dilation, n, h * rows.stride, w * columns.stride, c)
+        return np.ndarray(shape, padded.dtype, padded, 0, strides)
 
 
 def _apart(sweep: Sweep, windows: Array, axis: int) -> list[tuple[slice, slice]]:
     """(taps, steps) that cover an axis, in few pieces, none of which holds a pixel twice."""
-    steps = windows.shape[3 + axis]
-    if -(-sweep.window // sweep.stride) <= steps:
-        return [(slice(tap, tap + sweep.stride), _ALL) for tap in range(0, sweep.window, sweep.stride)]
+    steps, taps = windows.shape[3 + axis], sweep.stride // math.gcd(sweep.stride, sweep.dilation)
+    if -(-sweep.window // taps) <= steps:
+        return [(slice(tap, tap + taps), _ALL) for tap in range(0, sweep.window, taps)]
     return [(_ALL, slice(step, step + 1)) for step in range(steps)]
 
 
 def blocks(count: int, channels: int, rows: Sweep, columns: Sweep) -> Iterator[WindowBlock]:
     """Blocks that cover the result for `count` images, each of one window at least."""
-    per_window = max(rows.window, rows.stride) * max(columns.window, columns.stride) * channels
+    per_window = max(rows.span, rows.stride) * max(columns.span, columns.stride) * channels
     places = tiles((count, rows.steps, columns.steps), _BLOCK_ELEMENTS // max(per_window, 1))
     return (WindowBlock(place, rows, columns) for place in places)
 

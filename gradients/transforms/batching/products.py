@@ -7,6 +7,7 @@ import itertools
 from typing import Any
 
 from tapewire.executor.ops.math.einsum import read_equation
+from tapewire.executor.ops.nn.convolution import geometry
 from tapewire.executor.ops.notation import op
 from tapewire.executor.runtime.dispatcher import Term
 from tapewire.gradients.transforms.batching.batcher import BatchedOp, moved, rule
@@ -70,15 +71,19 @@ def _pooling(call: BatchedOp) -> Any:
     return _more_images(call, len(call.inputs))
 
 
-@rule("Conv2D _Conv2DInput _Conv2DFilter")
+@rule("Conv2D Conv2DTranspose _Conv2DFilter")
 def _convolution(call: BatchedOp) -> Any:
-    name = call.bound.op.name
+    name, groups = call.bound.op.name, geometry(call.bound).groups
     if call.batched == (True, False) and name != "_Conv2DFilter":
         return _more_images(call, 1)
-    if call.batched == (False, True) and name != "_Conv2DInput":  # the batch joins the output channels
-        channels = moved(call.inputs[1], 0, 3)
-        channels = channels.reshape(*channels.shape[:3], -1)
-        shape = {"shape": (*call.attrs["shape"][:3], channels.shape[3])} if "shape" in call.attrs else {}
-        found = call.again(call.inputs[0], channels, **shape)
-        return moved(found.reshape(*found.shape[:3], call.size, -1), 3, 0)
-    return None
+    # The batch joins each group's output channels, or else each of its members has groups of its own.
+    is_shared = call.batched == (False, True) and name != "Conv2DTranspose"
+    outer, (result,) = groups if is_shared else 1, call.bound.outputs
+
+    def joined(x: Term) -> Term:
+        channels = moved(x.reshape(*x.shape[:4], outer, x.shape[4] // outer), 0, 4)
+        return channels.reshape(*x.shape[1:4], call.size * x.shape[4])
+
+    shape = {"shape": (*result.shape[:3], call.size * result.shape[3])} if "shape" in call.attrs else {}
+    found = call.again(call.inputs[0] if is_shared else joined(call.stacked(0)), joined(call.stacked(1)), **shape)
+    return moved(found.reshape(*result.shape[:3], outer, call.size, result.shape[3] // outer), 4, 0)

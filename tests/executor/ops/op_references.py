@@ -93,30 +93,51 @@ def cross_entropy(logits, labels):
     return [-(labels * log_softmax(logits)).sum(-1), np.exp(log_softmax(logits)) - labels]
 
 
-def _by_pixels(x, window, strides, padding, channels, function):
+def _by_pixels(x, window, strides, padding, sides, channels, function):
     """`function` of each window's part of the images, and of the slices of the window that this part is."""
     places = []
-    for size, span, stride in zip(x.shape[1:3], window, strides[1:3], strict=True):
-        starts = range(0, size if padding == "SAME" else size - span + 1, stride)
-        before = max(starts[-1] + span - size, 0) // 2 if starts else 0
+    for size, span, stride, (before, after) in zip(x.shape[1:3], window, strides[1:3], sides, strict=True):
+        starts = range(0, size if padding == "SAME" else before + size + after - span + 1, stride)
+        if padding == "SAME" and starts:
+            before = max(starts[-1] + span - size, 0) // 2
         places.append([(s - before, max(s - before, 0), min(s - before + span, size)) for s in starts])
     result = np.zeros((len(x), *map(len, places), channels))
     for i, (top, a, b) in enumerate(places[0]):
         for j, (left, c, d) in enumerate(places[1]):
-            result[:, i, j] = function(x[:, a:b, c:d], (slice(a - top, b - top), slice(c - left, d - left)))
+            if a < b and c < d:
+                result[:, i, j] = function(x[:, a:b, c:d], (slice(a - top, b - top), slice(c - left, d - left)))
     return result
 
 
-def conv2d(x, filters, strides=(1, 1, 1, 1), padding="VALID"):
-    def window(part, taps):
-        return np.tensordot(part.astype(float), filters[taps], 3)
+def conv2d(x, filters, strides=(1, 1, 1, 1), padding="VALID", explicit_paddings=(0,) * 4, dilations=(1, 1)):
+    """With the filter in full: zeros between its taps, and between groups."""
+    (height, width, in_group, outputs), (down, across) = filters.shape, dilations
+    full = np.zeros(((height - 1) * down + 1, (width - 1) * across + 1, x.shape[3], outputs))
+    groups = x.shape[3] // in_group if in_group else 1
+    for group, cut in enumerate(np.split(np.arange(outputs), groups)):
+        full[::down, ::across, group * in_group : (group + 1) * in_group, cut] = filters[..., cut]
 
-    return _by_pixels(x, filters.shape[:2], strides, padding, filters.shape[3], window)
+    def window(part, taps):
+        return np.tensordot(part.astype(float), full[taps], 3)
+
+    return _by_pixels(x, full.shape[:2], strides, padding, np.reshape(explicit_paddings, (2, 2)), outputs, window)
+
+
+def conv2d_transpose(maps, filters, shape, **moves):
+    """By the matrix of Conv2D on one image, or for a large one by the full convolution."""
+    size = int(np.prod(shape[1:]))
+    if size > 1000:
+        assert not moves
+        margins = [(0, 0), *((taps - 1,) * 2 for taps in filters.shape[:2]), (0, 0)]
+        return conv2d(np.pad(maps, margins), filters[::-1, ::-1].mT)
+    matrix = conv2d(np.eye(size).reshape(size, *shape[1:]), filters, **moves)
+    return np.tensordot(maps.astype(float), matrix, ([1, 2, 3], [1, 2, 3])).reshape(shape)
 
 
 def pool(function):
-    def reference(x, ksize, strides, padding="VALID"):
-        return _by_pixels(x, ksize[1:3], strides, padding, x.shape[3], lambda part, _: function(part, axis=(1, 2)))
+    def reference(x, ksize, strides, padding="VALID", explicit_paddings=(0,) * 4):
+        sides = np.reshape(explicit_paddings, (2, 2))
+        return _by_pixels(x, ksize[1:3], strides, padding, sides, x.shape[3], lambda part, _: function(part, (1, 2)))
 
     return reference
 

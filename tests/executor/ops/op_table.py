@@ -673,6 +673,8 @@ row(
         *(S((1, 5, 4, 1), (1, 2, 1, 1), **moves(3, 3, "VALID")), S((1, 2, 2, 1), (5, 4, 1, 1), padding="SAME")),
         *(S((0, 3, 3, 1), (2, 2, 1, 2)), S((1, 2, 2, 0), (1, 1, 0, 2)), S((1, 2, 2, 1), (1, 1, 1, 0))),
         *(S((1, 0, 2, 1), (2, 2, 1, 1), padding="SAME"), S((1, 2, 3, 2), (1, 1, 2, 1), **moves(1, 2**62, "SAME"))),
+        S((1, 4, 3, 4), (2, 2, 2, 4), **moves(2, 1, "EXPLICIT"), explicit_paddings=[4, 0, 0, 1], dilations=[2, 1]),
+        S((2, 2, 4, 2), (1, 2, 1, 2), padding="SAME", dilations=[1, 3]),
     ],
     [
         S((64, 8, 8, 1), (3, 3, 1, 16), padding="SAME"),
@@ -685,7 +687,22 @@ row(
         (S((1, 3, 3, 1), (4, 2, 1, 1)), "fit SAME"),
         (S((1, 3, 3, 1), (2, 2, 1, 1), strides=[2, 1, 1, 1]), "strides"),
         (S((1, 3, 3, 1), (2, 2, 1, 1), padding="same"), "SAME"),
+        (S((1, 3, 3, 1), (2, 2, 1, 1), padding="EXPLICIT"), "explicit_paddings"),
+        (S((1, 3, 3, 1), (2, 2, 1, 1), dilations=3), "dilated fit"),
     ],
+    numbers,
+)
+row(
+    "Conv2DTranspose",
+    plain.conv2d_transpose,
+    [
+        S((1, 2, 2, 2), (2, 3, 1, 2), shape=[1, 3, 4, 1], **moves(2, 2, "SAME")),
+        S((2, 1, 2, 2), (2, 2, 1, 2), shape=[2, 3, 3, 2], dilations=[2, 1]),
+        S((1, 4, 1, 1), (1, 2, 2, 1), shape=[1, 2, 1, 2], padding="EXPLICIT", explicit_paddings=[2, 0, 0, 1]),
+        S((0, 2, 2, 2), (2, 2, 1, 2), shape=[0, 3, 3, 1]),
+    ],
+    [S((16, 14, 14, 16), (3, 3, 8, 16), shape=[16, 16, 16, 8])],
+    [(S((1, 2, 2, 1), (2, 2, 1, 1), shape=[1, 4, 4, 1]), "[1, 3, 3, 1]")],
     numbers,
 )
 for _name, _function, _gives in (("MaxPool", np.max, numbers), ("AvgPool", np.mean, fractions)):
@@ -697,6 +714,7 @@ for _name, _function, _gives in (("MaxPool", np.max, numbers), ("AvgPool", np.me
             S((2, 4, 5, 1), ksize=[1, 2, 2, 1], **moves(2, 2, "VALID")),
             S((1, 5, 5, 1), ksize=[1, 5, 4, 1], **moves(1, 1, "VALID")),
             S((1, 5, 2, 1), ksize=[1, 1, 10**9, 1], **moves(3, 1, "SAME")),
+            S((1, 3, 2, 1), ksize=[1, 3, 2, 1], **moves(2, 1, "EXPLICIT"), explicit_paddings=[2, 1, 0, 1]),
             S((0, 2, 2, 1), ksize=[1, 2, 2, 1], **moves(2, 2, "VALID")),
             S((1, 0, 2, 1), ksize=[1, 2, 2, 1], **moves(1, 1, "SAME")),
         ],
@@ -706,6 +724,7 @@ for _name, _function, _gives in (("MaxPool", np.max, numbers), ("AvgPool", np.me
         ],
         [
             (S((1, 3, 3, 1), ksize=[1, 4, 1, 1], strides=1), "fit SAME"),
+            (S((1, 3, 3, 1), ksize=2, strides=1, padding="EXPLICIT", explicit_paddings=[2, 0, 0, 0]), "nothing but"),
             (S((3, 3, 1), ksize=2, strides=2), "rank 4"),
             (S((1, 3, 3, 2), ksize=[1, 1, 1, 2], strides=1), "ksize"),
             (S((1, 3, 3, 1), ksize=2, strides=0), "at least 1"),

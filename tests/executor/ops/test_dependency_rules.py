@@ -28,7 +28,7 @@ from tapewire.gradients.transforms.jacobians import Differentiator
 LOOSE = {
     *("Relu", "Relu6", "ReluGrad", "Maximum", "Minimum", "ClipByValue", "SelectV2", "Max", "Min", "MaxPool"),
     *("FloorMod", "DivNoNan", "Xlogy", "Cholesky", "MatrixTriangularSolve", "LogMatrixDeterminant", "Conv2D"),
-    *("SoftmaxCrossEntropyWithLogits", "Qr"),
+    *("SoftmaxCrossEntropyWithLogits", "Qr", "Conv2DTranspose"),
 }
 EXACT_HESSIAN = {"Mul", "RealDiv", "MatMul", "BatchMatMulV2", "Einsum", "Exp", "Atan2", "Softmax", "LogSumExp"}
 WITHOUT_HESSIAN = {families.moves, families.piecewise_linear, families.sums, families.gathers, families.accumulates}

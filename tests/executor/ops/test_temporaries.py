@@ -60,7 +60,7 @@ CALLS = [
     ("_AssignAddRows", [(5, 2000), (1000,), WIDE], {}),
     ("_SliceAdd", [WIDE, WIDE], {"begin": [0], "end": [1000], "strides": [1]}),
     ("Conv2D", [IMAGES, (3, 3, 8, 8)], {}),
-    ("_Conv2DInput", [POOLED, (2, 2, 8, 8)], {"shape": IMAGES, "strides": 2}),
+    ("Conv2DTranspose", [POOLED, (2, 2, 8, 8)], {"shape": IMAGES, "strides": 2}),
     ("_Conv2DFilter", [IMAGES, POOLED], {"shape": (2, 2, 8, 8), "strides": 2}),
     ("MaxPool", [IMAGES], {"ksize": 300, "strides": 300}),
     ("_MaxPoolScatter", [POOLED, IMAGES, POOLED], WINDOW),

@@ -106,7 +106,7 @@ def test_a_batch_agrees_with_its_slices_in_turn(name):
             for found, expected in zip(run(batch, given), map(np.stack, zip(*each, strict=True)), strict=True):
                 assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
                 np.testing.assert_allclose(found, expected, 1e-11, 1e-13)
-            if name != "Conv2D" and all(x.size for x in graph.specs):
+            if all(x.size for x in graph.specs):
                 assert not any(step.bound.op is SCAN for step in batch.steps), "it went one by one"
 
 
