@@ -56,6 +56,11 @@ def _equation(name, label, size):
     return Row(label, "equation", {"name": name, "size": size}, ("Diffrax",), 1, 1e-5, first_target=0.5)
 
 
+def _network(name, label, size, target, is_plain=False):
+    arguments = {"name": name, "size": size, "is_plain": is_plain}
+    return Row(label + ", from plain ops" * is_plain, "network", arguments, ("PyTorch",), target, 1e-3)
+
+
 BASICS = [
     Row(
         "1,000 eager ops with the gradient, no plan reused",
@@ -98,6 +103,20 @@ BASICS = [
     Row("256 MB down", "download", {}, ("bare route",), 1.4),
 ]
 
+NETWORKS = [
+    *(
+        _network(*row, is_plain)
+        for row in [
+            ("transformer", "transformer, 4 layers of 128, batch {size} by 64", 16, 0.8),
+            ("resnet", "ResNet-8, batch {size} of 32 by 32", 32, 1.1),
+            ("lstm", "LSTM of 128, 100 steps, batch {size}", 32, 1.2),
+        ]
+        for is_plain in (False, True)
+    ),
+    _network("laplacian", "a network's Laplacian at {size:,} points, as a loss", 2048, 0.6),
+    _network("per_example", "per-example gradients, 784-128-128-10, batch {size}", 64, 0.9),
+]
+
 PROBLEMS = [
     _problem("jacobian", "{size:,} residuals by 8 unknowns", 10_000, 2),
     _problem("hessian", "logistic regression, {size:,} by 200", 2000, 1),
@@ -134,6 +153,7 @@ ESTIMATES = [
 
 GROUPS = [
     Group("Basics", BASICS, 0.3),
+    Group("Networks", NETWORKS, 0.3),
     Group("GradBench and statistics", PROBLEMS, 0.15),
     Group("Models in formulas", MODELS, 0.15),
     Group("Fitting and sampling", ESTIMATES, None),

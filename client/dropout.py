@@ -11,7 +11,8 @@ def dropout(x: Tensor, rate: float, seed: int | None = None) -> Tensor:
 
     Each call draws afresh, in a traced function too, unless it has a `seed`. For inference, give the rate 0.
     """
-    x, share = real(x), number(rate, "rate")
+    x = real(x)
+    share = number(rate, "rate")
     if not 0 <= share < 1:
         raise InvalidArgumentError(f"dropout's rate must be at least 0 and under 1, but it is {share}.")
     if not share:

@@ -8,6 +8,9 @@ import numpy as np
 import tapewire.client as tw
 from benchmarks import inputs, problems
 from benchmarks.contenders import bare
+from benchmarks.networks import data as network_data
+from benchmarks.networks import plain
+from benchmarks.networks import tapewire as networks
 from benchmarks.problems import equations, models, posteriors, regressions
 
 
@@ -56,6 +59,20 @@ def train_conv(ctx, batch):
         return loss
 
     return _reading(update, ctx.tensor(x), ctx.tensor(labels))
+
+
+def network(ctx, name, size, is_plain):
+    arrays, *batch = getattr(network_data, name)(size)
+    weights = {key: ctx.variable(array) for key, array in arrays.items()}
+    optimizer = tw.Adam(list(weights.values()), epsilon=1e-12)
+
+    @ctx.function
+    def update(*batch):
+        loss, gradients = getattr(networks, name)(plain if is_plain else tw, weights, *batch)
+        optimizer.step([gradients[key] for key in weights])
+        return loss
+
+    return _reading(update, *map(ctx.tensor, batch))
 
 
 def _reading(function, *arguments):

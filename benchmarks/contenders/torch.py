@@ -2,6 +2,8 @@ import torch
 from torch.nn import functional
 
 from benchmarks import inputs
+from benchmarks.networks import data
+from benchmarks.networks import torch as networks
 
 
 def chain(_, ops, repeated):
@@ -39,6 +41,20 @@ def train_conv(_, batch):
         loss = functional.cross_entropy(pooled.reshape(batch, -1) @ dense + b2, labels)
         optimizer.zero_grad()
         loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def network(_, name, size, is_plain):
+    arrays, *batch = getattr(data, name)(size)
+    weights = {key: networks.parameter(key, array) for key, array in arrays.items()}
+    optimizer, batch = torch.optim.Adam(weights.values(), eps=1e-12), list(map(torch.tensor, batch))
+
+    def step():
+        optimizer.zero_grad()
+        loss = getattr(networks, name)(weights, *batch)
         optimizer.step()
         return loss.item()
 
