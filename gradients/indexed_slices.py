@@ -49,7 +49,7 @@ class IndexedSlices:
         self.values.drop()
 
     def dense(self) -> Handle:
-        return self._ops.op("_ScatterAdd", self._ops.full(self.spec, 0), self.indices, self.values, axis=0)
+        return self._ops.op("ScatterAdd", self._ops.full(self.spec, 0), self.indices, self.values, axis=0)
 
     def scaled(self, op: str, operands: Sequence[Any], backend: Backend) -> "IndexedSlices | None":
         """The result of an op that leaves zeros as they are, or None for any other."""

@@ -2,8 +2,9 @@
 
 # ruff: noqa: F401
 from tapewire.executor.ops import control, parallel, random, variables
-from tapewire.executor.ops.arrays import building, indexing, sorting, views
+from tapewire.executor.ops.arrays import building, indexing, scattering, sorting, views
 from tapewire.executor.ops.math import (
+    bits,
     broadcasting,
     decompositions,
     einsum,

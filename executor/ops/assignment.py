@@ -1,4 +1,4 @@
-"""`x[index] = value` and `x[index] += value` for any `Operand` that may issue internal ops. Each gives a new tensor.
+"""`x[index] = value` and `x[index] += value` for any `Operand`. Each gives a new tensor.
 
 The index means what it does in NumPy. In a loop, a plan does the write in place.
 """
@@ -16,12 +16,12 @@ from tapewire.wire.errors import InvalidArgumentError
 def assigned(x: Any, index: Any, value: Any) -> Any:
     """Where an index is repeated, the last value stays."""
     part = _selected(x, index)
-    return _written("_ScatterUpdate", x, part, value, distinct=part.distinct)
+    return _written("ScatterUpdate", x, part, value, distinct=part.distinct)
 
 
 def incremented(x: Any, index: Any, value: Any) -> Any:
     """Where an index is repeated, every value is added, as by `np.add.at`."""
-    return _written("_ScatterAdd", x, _selected(x, index), value)
+    return _written("ScatterAdd", x, _selected(x, index), value)
 
 
 def _selected(x: Any, index: Any) -> Selection:

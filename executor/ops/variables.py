@@ -96,6 +96,16 @@ def _adam(*inputs: Array, out: Sequence[Any] = (None, None, None)) -> tuple[Any,
     return np.subtract(var, m * rate / (np.sqrt(v) + epsilon), out=out[0]), m, v
 
 
+@_optimizer(
+    "ApplyAdamW", "var m v", "beta1_power beta2_power lr beta1 beta2 epsilon weight_decay grad", cost=per_element(6)
+)
+def _adam_with_decay(*inputs: Array, out: Sequence[Any] = (None, None, None)) -> tuple[Any, Any, Any]:
+    """var -= lr * weight_decay * var, and then ApplyAdam."""
+    var, *others, weight_decay, grad = inputs
+    lr = others[4]
+    return _adam(var - lr * weight_decay * var, *others, grad, out=out)
+
+
 _ASSIGNING = _roles("variable", "value")
 _changing = functools.partial(elementwise, inputs=_ASSIGNING, infer=_infer_assign, dtypes=numbers)
 

@@ -124,10 +124,10 @@ _assign(
 )
 
 _assign("Reshape ExpandDims Squeeze Transpose ReverseV2 ConcatV2 Pack Tile Sum Mean", Linear())
-_assign("_SliceAdd _ScatterAdd", Writing())
+_assign("_SliceAdd ScatterAdd", Writing())
 _assign("Slice StridedSlice GatherV2 Split Unpack IdentityN ParallelUnpack", Linear(selects=True))
 _assign("ParallelPack", Linear())
-_assign("_ScatterUpdate", Writing(selects=True))
+_assign("ScatterUpdate", Writing(selects=True))
 _assign("Pad", Linear(pads=True))
 _assign("BiasAddGrad Replicate AllReduce _SumReplicas", Linear(takes_bools=False))
 _assign("Cumsum", Linear(selects=True, pads=True))

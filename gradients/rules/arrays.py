@@ -57,7 +57,7 @@ def _segment_sum(g: Term, y: Term) -> Any:
 
 
 def _not_overwritten(g: Term, y: Term, bound: BoundOp) -> Any:
-    return op("_ScatterUpdate", g, y, g.full(bound.inputs[2].with_dtype(g.dtype), 0), **bound.attrs)
+    return op("ScatterUpdate", g, y, g.full(bound.inputs[2].with_dtype(g.dtype), 0), **bound.attrs)
 
 
 def _written_last(g: Term, y: Term, bound: BoundOp) -> Any:
@@ -70,7 +70,7 @@ def _written_last(g: Term, y: Term, bound: BoundOp) -> Any:
     if count * count <= g.shape[axis]:
         last = op("Max", op("SelectV2", flat.reshape(count, 1) == flat, order, 0), axis=1)
     else:
-        writers = op("_ScatterUpdate", y.full(spec(INT64, [g.shape[axis]]), 0), flat, order, axis=0)
+        writers = op("ScatterUpdate", y.full(spec(INT64, [g.shape[axis]]), 0), flat, order, axis=0)
         last = op("GatherV2", writers, flat)
     stays = (last == order).reshape((*y.shape, *[1] * (g.ndim - axis - 1)))
     return op("SelectV2", stays, found, op("ZerosLike", found))
@@ -105,11 +105,11 @@ define(
     lambda g, bound: op("Slice", g, begin=[p[0] for p in bound.attrs["paddings"]], size=bound.inputs[0].shape),
 )
 define("Tile", _tile)
-define("GatherV2", lambda g, y, bound: AddInto(lambda total: op("_ScatterAdd", total, y, g, **bound.attrs)), None)
+define("GatherV2", lambda g, y, bound: AddInto(lambda total: op("ScatterAdd", total, y, g, **bound.attrs)), None)
 define("UnsortedSegmentSum", _segment_sum, None)
 
 define("_After", lambda g: g, None)
 define("_Require", lambda g: g, None)
 define("_SliceAdd", lambda g: g, lambda g, bound: op("StridedSlice", g, **bound.attrs))
-define("_ScatterAdd", lambda g: g, None, lambda g, y, bound: op("GatherV2", g, y, **bound.attrs))
-define("_ScatterUpdate", _not_overwritten, None, _written_last)
+define("ScatterAdd", lambda g: g, None, lambda g, y, bound: op("GatherV2", g, y, **bound.attrs))
+define("ScatterUpdate", _not_overwritten, None, _written_last)

@@ -63,6 +63,7 @@ define("SquaredDifference", lambda g, x, y: g * (x - y) * 2, lambda g, x, y: g *
 define("Atan2", lambda g, x, y: _angle_slope(g, y, x), lambda g, x, y: _angle_slope(-g, x, y))
 define("Xlogy", lambda g, y: g * op("Log", y), lambda g, x, y: g * masked(x / unless_overflowed(y), x != 0))
 define("SelectV2", None, lambda g, x: op("SelectV2", x, g, 0), lambda g, x: op("SelectV2", x, 0, g))
+define("NextAfter", lambda g: g, None)
 define("ClipByValue", _clipped)
 define("ReluGrad", lambda g, y: op("ReluGrad", g, y), None)
 

@@ -24,8 +24,8 @@ _assign("Reshape ExpandDims Squeeze Transpose ReverseV2 Slice StridedSlice", fam
 _assign("ConcatV2 Pack Split Unpack Pad Tile", families.moves)
 _assign("_Triangle", families.triangle)
 _assign("GatherV2", families.gathers)
-_assign("_ScatterAdd", families.scatters)
-_assign("_ScatterUpdate", families.overwrites)
+_assign("ScatterAdd", families.scatters)
+_assign("ScatterUpdate", families.overwrites)
 _assign("UnsortedSegmentSum", families.sums_segments)
 _assign("_SliceAdd", families.adds_to_slice(lambda bound: strided_index(bound.inputs[0], **bound.attrs)))
 

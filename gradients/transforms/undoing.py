@@ -38,7 +38,7 @@ def undo_logs(graph: Graph, carries: Sequence[tuple[int, int, int]]) -> list[Und
 
 
 def _can_be_undone(step: Step) -> bool:
-    return step.bound.op.name in ("_ScatterAdd", "_ScatterUpdate") and writes_a_part(step.bound)
+    return step.bound.op.name in ("ScatterAdd", "ScatterUpdate") and writes_a_part(step.bound)
 
 
 def logged_slots(logs: Sequence[UndoLog]) -> list[int]:
@@ -67,7 +67,7 @@ def undoing(backward: Graph, logs: Sequence[UndoLog], carries: int, logged: Sequ
         x = following
         for write in log.writes:
             old, indices, base = next(rows), next(rows), ops.op("Reshape", x, shape=write.bound.inputs[0].shape)
-            x = ops.op("_ScatterUpdate", base, indices, old, **write.bound.attrs)
+            x = ops.op("ScatterUpdate", base, indices, old, **write.bound.attrs)
         restored.append(ops.op("Reshape", x, shape=following.spec.shape))
     outputs = backward.replay(ops, [*state[:carries], *restored, *(tracer.placeholder(spec) for spec in specs[end:])])
     return tracer.graph([*outputs[:carries], *restored, *outputs[carries:]])

@@ -32,7 +32,7 @@ def _of_op(bound: BoundOp) -> list[tuple[int, int]] | None:
         found = [(share.picks, index_bounds(share.graph)) for share in bound.attrs["shares"]]
         if all(bounds is not None for _, bounds in found):
             return [(picks[i], size) for picks, bounds in found for i, size in (bounds or {}).items()]
-    elif bound.op.name in ("SparseSoftmaxCrossEntropyWithLogits", "GatherV2", "_ScatterAdd", "_ScatterUpdate"):
+    elif bound.op.name in ("SparseSoftmaxCrossEntropyWithLogits", "GatherV2", "ScatterAdd", "ScatterUpdate"):
         return None if bound.inputs[1].large else [(1, bound.inputs[0].shape[bound.attrs.get("axis", -1)])]
     return None
 

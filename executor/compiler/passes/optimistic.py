@@ -25,7 +25,7 @@ _PROPAGATING = {
     **dict.fromkeys(["MatMul", "BatchMatMulV2", "ConcatV2", "Pack", "Pad", "Tile", "_SliceAdd"], slice(None)),
     **dict.fromkeys(["Reshape", "ExpandDims", "Squeeze", "Transpose", "ReverseV2", "BroadcastTo"], slice(None)),
     **dict.fromkeys(["RealDiv", *_GUARDS], slice(1)),
-    "_ScatterAdd": slice(None, None, 2),
+    "ScatterAdd": slice(None, None, 2),
 }
 
 

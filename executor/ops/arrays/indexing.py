@@ -64,7 +64,7 @@ def _segment_sum(bound: BoundOp) -> Kernel:
     return kernel
 
 
-def _writable_copy(x: Array, out: Array | None) -> Array:
+def writable_copy(x: Array, out: Array | None) -> Array:
     """x in `out`. When the executor has handed over x's own buffer, nothing is copied."""
     if out is None:
         return np.array(x, order="C")
@@ -77,16 +77,24 @@ def _slice_add(bound: BoundOp) -> Kernel:
     index: Any = (*strided_index(bound.inputs[0], **bound.attrs), ...)
 
     def kernel(base: Array, addend: Array, out: Array | None = None) -> Array:
-        result = _writable_copy(base, out)
+        result = writable_copy(base, out)
         result[index] += addend
         return result
 
     return kernel
 
 
-def _scatter_add(base: Array, indices: Array, addend: Array, axis: int, out: Array | None = None) -> Array:
+def infer_scatter(base: Spec, indices: Spec, values: Spec, axis: int, **_: Any) -> Spec:
+    if values.shape != (wanted := replaced(base.shape, axis, *indices.shape)):
+        raise InvalidArgumentError(
+            f"the values have shape {list(values.shape)}, but the slices at the indices have {list(wanted)}."
+        )
+    return base
+
+
+def scatter_add(base: Array, indices: Array, addend: Array, axis: int, out: Array | None = None) -> Array:
     checked = checked_indices("indices", indices, base.shape[axis])
-    result = _writable_copy(base, out)
+    result = writable_copy(base, out)
     if checked.size == 1:
         result[_along(axis, checked)] += addend.reshape(replaced(base.shape, axis, *checked.shape))
         return result
@@ -95,7 +103,7 @@ def _scatter_add(base: Array, indices: Array, addend: Array, axis: int, out: Arr
     return result
 
 
-def _scatter_update(
+def scatter_update(
     base: Array, indices: Array, values: Array, axis: int, distinct: bool, out: Array | None = None
 ) -> Array:
     checked = checked_indices("indices", indices, base.shape[axis]).reshape(-1)
@@ -103,7 +111,7 @@ def _scatter_update(
     if not distinct and checked.size > 1:  # NumPy does not promise which of several writes stays
         checked, from_end = np.unique(checked[::-1], return_index=True)
         rows = np.take(rows, indices.size - 1 - from_end, axis)
-    result = _writable_copy(base, out)
+    result = writable_copy(base, out)
     result[_along(axis, checked)] = rows
     return result
 
@@ -122,7 +130,7 @@ def _one_hot(bound: BoundOp) -> Kernel:
     return kernel
 
 
-def _adding_temporaries(indices: Spec, rows: Spec) -> float:
+def adding_temporaries(indices: Spec, rows: Spec) -> float:
     """The indices are sorted, and the rows are copied, perhaps widened, and summed."""
     return 64 * indices.size + rows.size * (3 * rows.dtype.itemsize + 16 * (rows.dtype != FLOAT64))
 
@@ -157,7 +165,7 @@ define(
     attrs={"num_segments": attrs.integer(0)},
     dtypes=numbers,
     cost=_sorting_cost,
-    temporaries=lambda bound: _adding_temporaries(*bound.inputs[::-1]),
+    temporaries=lambda bound: adding_temporaries(*bound.inputs[::-1]),
     may_fail=True,
 )
 define(
@@ -174,7 +182,7 @@ define(
 
 # Each writes into a copy of its first input, or into that input itself once nothing else needs it.
 _adding = functools.partial(
-    define, infer=like_input(0), temporaries=lambda bound: _adding_temporaries(*bound.inputs[1:]), overwrites=(0,)
+    define, infer=like_input(0), temporaries=lambda bound: adding_temporaries(*bound.inputs[1:]), overwrites=(0,)
 )
 _adding(
     "_SliceAdd",
@@ -185,20 +193,23 @@ _adding(
     temporaries=NO_TEMPORARIES,
 )
 _adding(
-    "_ScatterAdd",
-    "`base` with `addend` added at `indices`: the adjoint of GatherV2.",
+    "ScatterAdd",
+    "`base` with `addend` added to its slices along `axis` at `indices`, once for each time that they are named.",
     {"base": Role.OPERAND, "indices": Role.INDEX, "addend": Role.OPERAND},
-    kernel=with_attrs(_scatter_add),
-    attrs={"axis": attrs.AXIS},
+    infer=infer_scatter,
+    kernel=with_attrs(scatter_add),
+    attrs={"axis": attrs.AXIS.optional(0)},
     cost=_sorting_cost,
     may_fail=True,
 )
 _adding(
-    "_ScatterUpdate",
-    "`base` with `values` at `indices`. Of repeated ones the last stays; `distinct` promises that there are none.",
+    "ScatterUpdate",
+    "`base` with `values` as its slices along `axis` at `indices`. Of repeated ones the last stays; `distinct` "
+    "promises that there are none.",
     {"base": Role.OPERAND, "indices": Role.INDEX, "values": Role.OPERAND},
-    kernel=with_attrs(_scatter_update),
-    attrs={"axis": attrs.AXIS, "distinct": attrs.FLAG},
+    infer=infer_scatter,
+    kernel=with_attrs(scatter_update),
+    attrs={"axis": attrs.AXIS.optional(0), "distinct": attrs.FLAG},
     cost=_sorting_cost,
     may_fail=True,
 )
@@ -206,6 +217,6 @@ _adding(
     "_AssignAddRows",
     "Adds rows to a variable at `indices`, which a lookup has already found to be in range.",
     {"variable": Role.VARIABLE, "indices": Role.INDEX, "rows": Role.OPERAND},
-    kernel=lambda bound: functools.partial(_scatter_add, axis=0),
+    kernel=lambda bound: functools.partial(scatter_add, axis=0),
     cost=_sorting_cost,
 )

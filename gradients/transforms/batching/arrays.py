@@ -104,7 +104,7 @@ def _gather(call: BatchedOp) -> Any:
     return moved(call.again(params, indices), axis, 0)
 
 
-@rule("_ScatterAdd _ScatterUpdate")
+@rule("ScatterAdd ScatterUpdate")
 def _scatter(call: BatchedOp) -> Any:
     axis, shape = call.attrs["axis"], call.bound.inputs[0].shape
     if not call.batched[1]:

@@ -123,7 +123,7 @@ class Grower:
         axis = self.axis(x)
         indices = self.indices(x.shape[axis] if x.ndim else 1, self.pick([(), (5,), (2, 19)]))
         rows = op("GatherV2", x, indices, axis=axis)
-        return [rows, op("_ScatterAdd", x, indices, self.summable(rows), axis=axis)] if x.dtype.name != "bool" else rows
+        return [rows, op("ScatterAdd", x, indices, self.summable(rows), axis=axis)] if x.dtype.name != "bool" else rows
 
     def body(self, *examples):
         """A graph whose first result is like its first argument."""

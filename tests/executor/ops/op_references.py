@@ -150,3 +150,14 @@ def momentum(var, accum, lr, grad, rate, use_nesterov=False):
 def adam(var, m, v, power1, power2, lr, beta1, beta2, epsilon, grad):
     m, v = beta1 * m + (1 - beta1) * grad, beta2 * v + (1 - beta2) * grad**2
     return [var - lr * (1 - power2) ** 0.5 / (1 - power1) * m / (v**0.5 + epsilon), m, v]
+
+
+def scatter(combine):
+    def reference(base, indices, values, axis=0, shape=None, drop=False):
+        result, before = np.array(base).reshape(shape or base.shape), (slice(None),) * axis
+        for place, index in np.ndenumerate(indices):
+            if 0 <= index < result.shape[axis]:
+                result[(*before, index)] = combine(result[(*before, index)], values[(*before, *place)])
+        return result.reshape(base.shape)
+
+    return reference

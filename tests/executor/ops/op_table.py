@@ -99,7 +99,11 @@ def counts(dtype):
 
 
 def only(kind):
-    return lambda dtype: dtype if dtype.kind == kind else None
+    return lambda dtype: dtype if dtype.kind in kind else None
+
+
+def shifted(dtype):
+    return np.dtype("int8") if dtype.kind == "b" else only("iu")(dtype)
 
 
 def always(name):
@@ -253,6 +257,14 @@ binary("Greater", np.greater, always("bool"))
 binary("GreaterEqual", np.greater_equal, always("bool"))
 binary("LogicalAnd", np.minimum, only("b"))
 binary("LogicalOr", np.maximum, only("b"))
+binary("BitwiseAnd", lambda x, y: ~(~x | ~y), only("biu"))
+binary("BitwiseOr", lambda x, y: ~(~x & ~y), only("biu"))
+binary("BitwiseXor", lambda x, y: (x | y) & ~(x & y), only("biu"))
+unary("Invert", lambda x: x == 0 if x.dtype == bool else -1 - x.astype(int), only("biu"))
+binary("LeftShift", lambda x, y: x * 2**y, shifted, y=within(0, 3))
+binary("RightShift", lambda x, y: x // 2**y, shifted, y=within(0, 3))
+unary("SignBit", lambda x: np.copysign(1, x) < 0, always("bool"), more=[S(unusual(9))])
+binary("NextAfter", np.nextafter, floats)
 row(
     "SelectV2",
     np.where,
@@ -563,6 +575,20 @@ row(
     [(S((3,), np.array([0, 3])), "indices[1] range"), (S((3,), np.array(-1)), "range"), (S((3,), 0.5), "whole")],
     same,
 )
+SCATTERS = [
+    *(S((2, 3), indices(3, 2, 2), (2, 2, 2), axis=1), S((3,), indices(3), ()), S((3, 2), indices(3, 0), (0, 2))),
+    S((3, 2), indices(3, 5, dtype="uint8"), (5, 2)),
+]
+BAD_SCATTERS = [(S((3,), np.array([0, 3]), (2,)), "indices[1] range"), (S((3, 2), np.array([0]), (2,)), "[2] [1, 2]")]
+SEEN_OTHERWISE = [S((2, 3), indices(9, 7, low=-2), (7,), shape=[6], drop=True)]
+for _name, _reference, _gives in [
+    ("ScatterAdd", plain.scatter(np.add), same),
+    ("ScatterUpdate", plain.scatter(lambda old, new: new), same),
+    ("ResourceScatterAdd", plain.scatter(np.add), numbers),
+    ("ResourceScatterUpdate", plain.scatter(lambda old, new: new), same),
+]:
+    _samples = SCATTERS + SEEN_OTHERWISE * _name.startswith("Resource")
+    row(_name, _reference, _samples, [S(BIG, indices(301, 40), (40, 257))], BAD_SCATTERS, _gives)
 row(
     "UnsortedSegmentSum",
     plain.segment_sum,
@@ -761,5 +787,13 @@ row(
     [S(x, x, positive(*x), *[small()] * 6, x) for x in [(2, 3), (), (0,)]],
     [S(BIG, BIG, positive(*BIG), *[small()] * 6, BIG)],
     [(S((2,), (2,), (2,), (2,), *[()] * 5, (2,)), "beta1_power rank 0")],
+    only("f"),
+)
+row(
+    "ApplyAdamW",
+    lambda var, *x: plain.adam(var * (1 - x[4] * x[-2]), *x[:-2], x[-1]),
+    [S(x, x, positive(*x), *[small()] * 7, x) for x in [(2, 3), (), (0,)]],
+    [S(BIG, BIG, positive(*BIG), *[small()] * 7, BIG)],
+    [(S((2,), (2,), (2,), *[()] * 6, (2,), (2,)), "weight_decay rank 0")],
     only("f"),
 )

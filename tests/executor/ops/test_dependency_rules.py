@@ -28,7 +28,7 @@ from tapewire.gradients.transforms.jacobians import Differentiator
 LOOSE = {
     *("Relu", "Relu6", "ReluGrad", "Maximum", "Minimum", "ClipByValue", "SelectV2", "Max", "Min", "MaxPool"),
     *("FloorMod", "DivNoNan", "Xlogy", "Cholesky", "MatrixTriangularSolve", "LogMatrixDeterminant", "Conv2D"),
-    *("SoftmaxCrossEntropyWithLogits", "Qr", "Conv2DTranspose"),
+    *("SoftmaxCrossEntropyWithLogits", "NextAfter", "Qr", "Conv2DTranspose"),
 }
 EXACT_HESSIAN = {"Mul", "RealDiv", "MatMul", "BatchMatMulV2", "Einsum", "Exp", "Atan2", "Softmax", "LogSumExp"}
 WITHOUT_HESSIAN = {families.moves, families.piecewise_linear, families.sums, families.gathers, families.accumulates}
@@ -111,10 +111,10 @@ def test_so_do_those_of_the_internal_ops_in_a_gradient(name):
     assert all((a >= b).all() for a, b in zip(found, non_zeros(gradient, arrays, sources, True), strict=True))
 
 
-@pytest.mark.parametrize("name", ["_ScatterAdd", "_ScatterUpdate"])
+@pytest.mark.parametrize("name", ["ScatterAdd", "ScatterUpdate"])
 def test_an_indexed_write_is_exact_for_known_indices_and_safe_for_others(name):
     arrays = [np.ones((2, 4)), np.array([3, 1, 3]), np.ones((2, 3))]
-    attrs = {"axis": 1} | ({"distinct": False} if name == "_ScatterUpdate" else {})
+    attrs = {"axis": 1} | ({"distinct": False} if name == "ScatterUpdate" else {})
     graph = graph_of(bind(name, list(map(spec_of, arrays)), attrs).bound)
     (expected,) = non_zeros(graph, arrays, [0, 2], False)
     assert (patterns(graph, arrays, [0, 2])[0] == expected).all()

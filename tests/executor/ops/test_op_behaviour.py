@@ -51,7 +51,7 @@ DRIFTING = {
     "MatMul": lambda: run_directly("MatMul", tenths(2, COUNT), tenths(COUNT, 2) * 10) / COUNT,
     "a small MatMul": lambda: run_directly("MatMul", tenths(2, 200_000), tenths(200_000, 2) * 10) / 200_000,
     "segments": lambda: run_directly("UnsortedSegmentSum", tenths(COUNT, 2), np.zeros(COUNT), num_segments=1) / COUNT,
-    "scatter": lambda: run_directly("_ScatterAdd", tenths(1) * 0, np.zeros(COUNT), tenths(COUNT), axis=0) / COUNT,
+    "scatter": lambda: run_directly("ScatterAdd", tenths(1) * 0, np.zeros(COUNT), tenths(COUNT), axis=0) / COUNT,
     "AvgPool": lambda: run_directly("AvgPool", tenths(1, 1000, 1000, 2), ksize=1000, strides=1),
     "LogSumExp": lambda: (
         run_directly("LogSumExp", -tenths(COUNT, 2) * (np.arange(COUNT) > 0)[:, None], axis=0)

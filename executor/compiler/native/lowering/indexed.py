@@ -69,7 +69,7 @@ def _written(
     return b.write_part(what, base, rows, _against_rows(b, indices, base.shape, axis))
 
 
-@rule("_ScatterAdd", "_AssignAddRows")
+@rule("ScatterAdd", "_AssignAddRows")
 def _scatter_add(
     b: Builder, bound: BoundOp, base: LazyTensor, indices: LazyTensor, addend: LazyTensor
 ) -> LazyTensor | None:
@@ -83,7 +83,7 @@ def _scatter_add(
     return b.next_value(base, added) if bound.op.updates else added
 
 
-@rule("_ScatterUpdate")
+@rule("ScatterUpdate")
 def _scatter_update(
     b: Builder, bound: BoundOp, base: LazyTensor, indices: LazyTensor, values: LazyTensor
 ) -> LazyTensor:

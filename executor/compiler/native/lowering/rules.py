@@ -119,9 +119,10 @@ def _momentum(b: Builder, bound: BoundOp, *inputs: LazyTensor) -> list[LazyTenso
     return [b.next_value(variable, b.map("Sub", variable, b.map("Mul", rate, step))), new]
 
 
-@rule("ApplyAdam")
+@rule("ApplyAdam", "ApplyAdamW")
 def _adam(b: Builder, bound: BoundOp, *inputs: LazyTensor) -> list[LazyTensor]:
-    variable, m, v, beta1_power, beta2_power, rate, beta1, beta2, epsilon, grad = inputs
+    variable, m, v, beta1_power, beta2_power, rate, beta1, beta2, epsilon, *decay, grad = inputs
+    decayed = b.map("Sub", variable, b.map("Mul", b.map("Mul", rate, *decay), variable)) if decay else variable
     rate = b.map("Mul", rate, b.map("Sqrt", b.map("Sub", 1, beta2_power)))
     rate = b.map("RealDiv", rate, b.map("Sub", 1, beta1_power))
 
@@ -131,7 +132,7 @@ def _adam(b: Builder, bound: BoundOp, *inputs: LazyTensor) -> list[LazyTensor]:
 
     m, v = moved(m, grad, beta1), moved(v, b.map("Square", grad), beta2)
     step = b.map("RealDiv", b.map("Mul", m, rate), b.map("AddV2", b.map("Sqrt", v), epsilon))
-    return [b.next_value(variable, b.map("Sub", variable, step)), m, v]
+    return [b.next_value(variable, b.map("Sub", decayed, step)), m, v]
 
 
 @rule("Sum")

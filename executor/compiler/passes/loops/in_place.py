@@ -15,7 +15,7 @@ from tapewire.wire.pauses import paced
 # Up to this many elements, a pass over a tensor costs no more than finding one of them.
 _FEW_ELEMENTS = 32
 _SHARE = 8
-_WRITES = frozenset(["_ScatterAdd", "_ScatterUpdate", "_SliceAdd"])
+_WRITES = frozenset(["ScatterAdd", "ScatterUpdate", "_SliceAdd"])
 # How many steps a reader may move, which keeps the pass linear.
 _FURTHEST = 2000
 

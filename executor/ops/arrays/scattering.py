@@ -1,0 +1,79 @@
+"""Updates of a part of a variable, which cost only that part's size."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapewire.executor.ops import attrs
+from tapewire.executor.ops.arrays.indexing import (
+    adding_temporaries,
+    infer_scatter,
+    scatter_add,
+    scatter_update,
+    writable_copy,
+)
+from tapewire.executor.ops.record import BoundOp, Kernel, Role, define, numbers
+from tapewire.executor.ops.shapes import checked_indices, replaced, whole_numbers
+from tapewire.executor.ops.spec import Spec
+from tapewire.wire.dtypes import Array, Shape
+from tapewire.wire.errors import InvalidArgumentError
+
+
+def _infer(variable: Spec, indices: Spec, updates: Spec, shape: Shape | None, axis: int, drop: bool) -> Spec:
+    seen = variable if shape is None else variable.with_shape(shape)
+    if seen.size != variable.size:
+        raise InvalidArgumentError(f"a variable of shape {list(variable.shape)} cannot be seen as {list(seen.shape)}.")
+    if axis >= seen.rank:
+        raise InvalidArgumentError(f"the axis {axis} is out of range for the shape {list(seen.shape)}.")
+    infer_scatter(seen, indices, updates, axis)
+    return variable
+
+
+def _define(name: str, doc: str, scatter: Callable[[Array, Array, Array, int], object], **fields: Any) -> None:
+    """`scatter` writes into its first argument."""
+
+    def make(bound: BoundOp) -> Kernel:
+        shape, axis = bound.attrs["shape"] or bound.inputs[0].shape, bound.attrs["axis"]
+
+        def kernel(variable: Array, indices: Array, updates: Array, out: Array | None = None) -> Array:
+            if bound.attrs["drop"]:
+                indices = whole_numbers("indices", indices).reshape(-1)
+                updates = updates.reshape(replaced(shape, axis, indices.size))
+                if not (kept := (indices >= 0) & (indices < shape[axis])).all():
+                    indices, updates = indices[kept], np.compress(kept, updates, axis)
+            indices = checked_indices("indices", indices, shape[axis])
+            result = writable_copy(variable, out)
+            scatter(result.reshape(shape), indices, updates, axis)
+            return result
+
+        return kernel
+
+    define(
+        name,
+        f"{doc} It is seen in `shape`, if that is given. An index out of range fails, or with `drop` is left out.",
+        {"variable": Role.VARIABLE, "indices": Role.INDEX, "updates": Role.OPERAND},
+        _infer,
+        make,
+        attrs={"shape": attrs.integers(0).optional(), "axis": attrs.integer(0).optional(0), "drop": attrs.FLAG},
+        # While anything else holds the variable's value, all of that is copied.
+        cost=lambda bound: 15_000 + 100 * bound.inputs[1].size + 3 * bound.inputs[2].size + bound.inputs[0].size / 4,
+        temporaries=lambda bound: adding_temporaries(*bound.inputs[1:]) + bound.inputs[2].nbytes,
+        overwrites=(0,),
+        # A function writes over a variable only once nothing can fail any more.
+        may_fail=lambda bound: not bound.attrs["drop"] or bound.inputs[1].is_float,
+        **fields,
+    )
+
+
+_define(
+    "ResourceScatterUpdate",
+    "Sets a variable's slices along `axis` at `indices`. Of repeated ones the last stays.",
+    lambda x, indices, updates, axis: scatter_update(x, indices, updates, axis, False, x),
+)
+_define(
+    "ResourceScatterAdd",
+    "Adds to a variable's slices along `axis` at `indices`, once for each time that they are named.",
+    lambda x, indices, updates, axis: scatter_add(x, indices, updates, axis, x),
+    dtypes=numbers,
+)
