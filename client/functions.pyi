@@ -39,6 +39,11 @@ __all__ = [  # noqa: RUF022
     "bincount",
     "binomial_logit_lpmf",
     "binomial_lpmf",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+    "broadcast_arrays",
+    "broadcast_to",
     "categorical_logit_lpmf",
     "cauchy_lccdf",
     "cauchy_lcdf",
@@ -52,8 +57,10 @@ __all__ = [  # noqa: RUF022
     "conv",
     "conv_transpose",
     "convolve",
+    "copysign",
     "cos",
     "cosh",
+    "count_nonzero",
     "cross",
     "cumprod",
     "cumsum",
@@ -98,13 +105,16 @@ __all__ = [  # noqa: RUF022
     "interp",
     "inv",
     "inv_gamma_lpdf",
+    "invert",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "kron",
     "layer_norm",
     "lbeta",
     "lchoose",
+    "left_shift",
     "lgamma",
     "linspace",
     "ln",
@@ -118,6 +128,10 @@ __all__ = [  # noqa: RUF022
     "log_softmax",
     "logaddexp",
     "logdet",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
     "logistic_lccdf",
     "logistic_lcdf",
     "logistic_lpdf",
@@ -130,18 +144,24 @@ __all__ = [  # noqa: RUF022
     "lstsq",
     "matmul",
     "matrix_power",
+    "matrix_rank",
+    "matrix_transpose",
     "max",
     "max_pool",
     "maximum",
     "mean",
+    "meshgrid",
     "min",
     "minimum",
+    "moveaxis",
     "multi_normal_cholesky_lpdf",
     "multi_normal_lpdf",
     "ndtr",
     "ndtri",
     "neg_binomial_2_log_lpmf",
     "neg_binomial_2_lpmf",
+    "nextafter",
+    "nonzero",
     "norm",
     "normal_lccdf",
     "normal_lcdf",
@@ -150,6 +170,7 @@ __all__ = [  # noqa: RUF022
     "ones_like",
     "outer",
     "pad",
+    "pinv",
     "poisson_log_lpmf",
     "poisson_lpmf",
     "polyval",
@@ -157,15 +178,18 @@ __all__ = [  # noqa: RUF022
     "prod",
     "qr",
     "ravel",
+    "reciprocal",
     "relu",
     "repeat",
     "reshape",
+    "right_shift",
     "roll",
     "round",
     "rsqrt",
     "searchsorted",
     "sigmoid",
     "sign",
+    "signbit",
     "silu",
     "sin",
     "sinc",
@@ -187,17 +211,24 @@ __all__ = [  # noqa: RUF022
     "student_t_lpdf",
     "sum",
     "svd",
+    "swapaxes",
     "take",
+    "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
     "tile",
     "top_k",
     "trace",
     "transpose",
     "tril",
     "triu",
+    "trunc",
     "uniform_lpdf",
+    "unique",
+    "unstack",
     "var",
+    "vecdot",
     "weibull_lccdf",
     "weibull_lcdf",
     "weibull_lpdf",
@@ -247,14 +278,14 @@ def arctan2(x1: _Any, x2: _Any) -> Tensor:
 def arctanh(x: _Any) -> Tensor:
     """The inverse hyperbolic tangent."""
 
-def argmax(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+def argmax(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
     """The position of the first largest element."""
 
-def argmin(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+def argmin(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
     """The position of the first smallest element."""
 
-def argsort(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
-    """The positions that would sort x along an axis. Equal elements keep their order, and NaN comes last."""
+def argsort(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., descending: _Any = ...) -> Tensor:
+    """The positions that would sort x along an axis. Equal elements keep their order, and NaN counts as largest."""
 
 def array(x: _Any, dtype: _Any = ...) -> Tensor:
     """A tensor from nested lists of numbers or tensors."""
@@ -325,6 +356,21 @@ def binomial_logit_lpmf(k: _Any, n: _Any, alpha: _Any) -> Tensor:
 def binomial_lpmf(k: _Any, n: _Any, theta: _Any) -> Tensor:
     """The log probability of k successes in n trials, each with the chance theta."""
 
+def bitwise_and(x1: _Any, x2: _Any) -> Tensor:
+    """The bits that are set in both integers."""
+
+def bitwise_or(x1: _Any, x2: _Any) -> Tensor:
+    """The bits that are set in either integer."""
+
+def bitwise_xor(x1: _Any, x2: _Any) -> Tensor:
+    """The bits that are set in just one of them."""
+
+def broadcast_arrays(*operands: _Any) -> tuple[Tensor, ...]:
+    """Each tensor, repeated to fill the shape that they broadcast to."""
+
+def broadcast_to(x: _Any, shape: builtins.int | Sequence[builtins.int]) -> Tensor:
+    """x repeated to fill a shape."""
+
 def categorical_logit_lpmf(k: _Any, beta: _Any) -> Tensor:
     """The log probability of the class k, counted from 0, where softmax(beta) along the last axis gives the chances."""
 
@@ -380,11 +426,17 @@ def conv_transpose(
 def convolve(a: _Any, v: _Any, mode: _Any = ...) -> Tensor:
     """The convolution of two vectors. The mode 'same' keeps the longer one's length, and 'valid' only full overlaps."""
 
+def copysign(x1: _Any, x2: _Any) -> Tensor:
+    """The size of x1 with the sign of x2."""
+
 def cos(x: _Any) -> Tensor:
     """The cosine."""
 
 def cosh(x: _Any) -> Tensor:
     """The hyperbolic cosine."""
+
+def count_nonzero(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
+    """How many elements are true or not zero."""
 
 def cross(a: _Any, b: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
     """The cross product of vectors of 3 elements. Of vectors of 2, its only component."""
@@ -530,8 +582,14 @@ def inv(a: _Any) -> Tensor:
 def inv_gamma_lpdf(y: _Any, alpha: _Any, beta: _Any) -> Tensor:
     """The inverse gamma log density, with the shape alpha and the scale beta."""
 
+def invert(x: _Any) -> Tensor:
+    """The integer x with every bit flipped."""
+
 def isfinite(x: _Any) -> Tensor:
     """Whether x is neither NaN nor infinite."""
+
+def isin(x: _Any, members: _Any, invert: _Any = ...) -> Tensor:
+    """Whether each element of x is among the members, or with invert=True whether it is not."""
 
 def isinf(x: _Any) -> Tensor:
     """Whether x is infinite."""
@@ -556,6 +614,9 @@ def lbeta(a: _Any, b: _Any) -> Tensor:
 
 def lchoose(n: _Any, k: _Any) -> Tensor:
     """The logarithm of the binomial coefficient, also for real n and k."""
+
+def left_shift(x1: _Any, x2: _Any) -> Tensor:
+    """The integer x1 with its bits moved up by x2 places."""
 
 def lgamma(x: _Any) -> Tensor:
     """log |gamma(x)|."""
@@ -596,6 +657,18 @@ def logaddexp(x1: _Any, x2: _Any) -> Tensor:
 def logdet(a: _Any) -> Tensor:
     """log(det(a)), without overflow. It is NaN where the determinant is negative."""
 
+def logical_and(x1: _Any, x2: _Any) -> Tensor:
+    """Whether both are true or not zero."""
+
+def logical_not(x: _Any) -> Tensor:
+    """Whether x is false or zero."""
+
+def logical_or(x1: _Any, x2: _Any) -> Tensor:
+    """Whether either is true or not zero."""
+
+def logical_xor(x1: _Any, x2: _Any) -> Tensor:
+    """Whether just one of them is true or not zero."""
+
 def logistic_lccdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
     """The log probability of more than y, under logistic_lpdf."""
 
@@ -632,6 +705,12 @@ def matmul(a: _Any, b: _Any) -> Tensor:
 def matrix_power(a: _Any, n: _Any) -> Tensor:
     """a multiplied by itself n times. A negative n raises the inverse."""
 
+def matrix_rank(a: _Any, rtol: _Any = ...) -> Tensor:
+    """How many singular values exceed rtol times the largest: by default the longer side times the dtype's epsilon."""
+
+def matrix_transpose(x: _Any) -> Tensor:
+    """Each matrix transposed: x with its last two axes exchanged."""
+
 def max(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
     """The largest element. To compare two tensors, use maximum."""
 
@@ -644,11 +723,20 @@ def maximum(x1: _Any, x2: _Any) -> Tensor:
 def mean(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
     """The mean."""
 
+def meshgrid(*operands: _Any, indexing: _Any = ...) -> tuple[Tensor, ...]:
+    """For each vector, its value at every point of the grid that they span.
+
+    The first varies along the columns and the second down the rows. With indexing='ij', each along its own axis.
+    """
+
 def min(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
     """The smallest element. To compare two tensors, use minimum."""
 
 def minimum(x1: _Any, x2: _Any) -> Tensor:
     """The smaller of the two. A tie shares the gradient evenly."""
+
+def moveaxis(x: _Any, source: _Any, destination: _Any) -> Tensor:
+    """x with some axes moved to other places. The rest keep their order."""
 
 def multi_normal_cholesky_lpdf(y: _Any, mu: _Any, L: _Any) -> Tensor:
     """multi_normal_lpdf with the covariance L @ L.T. It reads L's lower triangle, whose diagonal must be positive."""
@@ -667,6 +755,15 @@ def neg_binomial_2_log_lpmf(k: _Any, eta: _Any, phi: _Any) -> Tensor:
 
 def neg_binomial_2_lpmf(k: _Any, mu: _Any, phi: _Any) -> Tensor:
     """The negative binomial log probability, with the mean mu and the variance mu + mu^2 / phi."""
+
+def nextafter(x1: _Any, x2: _Any) -> Tensor:
+    """The float next to x1 in the direction of x2."""
+
+def nonzero(x: _Any, size: _Any = ..., fill_value: _Any = ...) -> tuple[Tensor, ...]:
+    """For each axis, the positions of the elements that are true or not zero, row after row.
+
+    Their number must be known ahead, unless a size is given. They are then cut to that, or filled up with fill_value.
+    """
 
 def norm(
     x: _Any, ord: _Any = ..., axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...
@@ -697,6 +794,9 @@ def pad(x: _Any, pad_width: _Any, mode: _Any = ..., constant_values: _Any = ...)
     The mode may also be 'edge', 'wrap', 'reflect' or 'symmetric'.
     """
 
+def pinv(a: _Any, rtol: _Any = ...) -> Tensor:
+    """The Moore-Penrose inverse. The singular values that matrix_rank does not count are taken as 0."""
+
 def poisson_log_lpmf(k: _Any, alpha: _Any) -> Tensor:
     """poisson_lpmf, with the mean exp(alpha)."""
 
@@ -721,6 +821,9 @@ def qr(a: _Any, mode: _Any = ...) -> _Any:
 def ravel(x: _Any) -> Tensor:
     """The elements as a vector, row after row."""
 
+def reciprocal(x: _Any) -> Tensor:
+    """1 / x."""
+
 def relu(x: _Any) -> Tensor:
     """max(x, 0). Its slope at 0 is 0."""
 
@@ -729,6 +832,9 @@ def repeat(x: _Any, repeats: _Any, axis: builtins.int | Sequence[builtins.int] |
 
 def reshape(x: _Any, shape: builtins.int | Sequence[builtins.int]) -> Tensor:
     """The same elements in another shape, in which one size may be -1."""
+
+def right_shift(x1: _Any, x2: _Any) -> Tensor:
+    """The integer x1 with its bits moved down by x2 places."""
 
 def roll(x: _Any, shift: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
     """x shifted along an axis, or as if flat. What leaves at the end comes back at the start."""
@@ -747,6 +853,9 @@ def sigmoid(x: _Any) -> Tensor:
 
 def sign(x: _Any) -> Tensor:
     """-1, 0 or 1."""
+
+def signbit(x: _Any) -> Tensor:
+    """Whether x has a minus sign, as -0.0 does."""
 
 def silu(x: _Any) -> Tensor:
     """x * sigmoid(x), also called swish."""
@@ -775,8 +884,8 @@ def solve(a: _Any, b: _Any) -> Tensor:
 def solve_triangular(a: _Any, b: _Any, trans: _Any = ..., lower: _Any = ..., unit_diagonal: _Any = ...) -> Tensor:
     """solve, reading only a's upper triangle, or its lower. With trans=1, a is transposed."""
 
-def sort(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
-    """x in rising order along an axis. Each element takes its gradient with it."""
+def sort(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., descending: _Any = ...) -> Tensor:
+    """x in rising order along an axis, or in falling order. Each element takes its gradient with it."""
 
 def sqrt(x: _Any) -> Tensor:
     """The square root."""
@@ -816,14 +925,23 @@ def svd(a: _Any, full_matrices: _Any = ..., compute_uv: _Any = ...) -> _Any:
     For that product of a matrix that is not square, give full_matrices=False. compute_uv=False gives s alone.
     """
 
+def swapaxes(x: _Any, axis1: _Any, axis2: _Any) -> Tensor:
+    """x with two of its axes exchanged."""
+
 def take(x: _Any, indices: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
     """The elements at these positions of the flattened x, or the slices along an axis."""
+
+def take_along_axis(x: _Any, indices: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """From each row along an axis, the elements at that row's own positions, such as those that argsort gives."""
 
 def tan(x: _Any) -> Tensor:
     """The tangent."""
 
 def tanh(x: _Any) -> Tensor:
     """The hyperbolic tangent."""
+
+def tensordot(a: _Any, b: _Any, axes: Sequence[builtins.int] | None = ...) -> Tensor:
+    """The sum of products over so many of a's last axes and b's first, or over a pair of lists of axes."""
 
 def tile(x: _Any, reps: _Any) -> Tensor:
     """The whole of x, repeated along each axis."""
@@ -843,13 +961,37 @@ def tril(x: _Any, k: _Any = ...) -> Tensor:
 def triu(x: _Any, k: _Any = ...) -> Tensor:
     """Each matrix with zeros below its k-th diagonal."""
 
+def trunc(x: _Any) -> Tensor:
+    """x rounded towards 0, in its own dtype."""
+
 def uniform_lpdf(y: _Any, alpha: _Any, beta: _Any) -> Tensor:
     """The uniform log density, from alpha to beta."""
+
+def unique(
+    x: _Any,
+    return_index: _Any = ...,
+    return_inverse: _Any = ...,
+    return_counts: _Any = ...,
+    equal_nan: _Any = ...,
+    size: _Any = ...,
+    fill_value: _Any = ...,
+) -> _Any:
+    """The distinct elements, rising. A value's gradient goes to the first element that has it.
+
+    On request also where each first occurs, which of them each element of x is, and how often each occurs. Their
+    number must be known ahead, unless a size is given, as for nonzero.
+    """
+
+def unstack(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> tuple[Tensor, ...]:
+    """The slices of x along an axis, each without that axis."""
 
 def var(
     x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., ddof: _Any = ..., keepdims: bool = ...
 ) -> Tensor:
     """The variance, divided by the count less ddof. R's var has ddof=1."""
+
+def vecdot(a: _Any, b: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
+    """The dot products of the vectors along an axis, with a conjugated. The other axes broadcast."""
 
 def weibull_lccdf(y: _Any, alpha: _Any, sigma: _Any) -> Tensor:
     """The log probability of more than y, under weibull_lpdf."""

@@ -45,6 +45,22 @@ def ApplyAdam(
 ) -> None:
     """One step of Adam, which updates `var` and its moments `m` and `v`."""
 
+def ApplyAdamW(
+    var: _Any,
+    m: _Any,
+    v: _Any,
+    beta1_power: _Any,
+    beta2_power: _Any,
+    lr: _Any,
+    beta1: _Any,
+    beta2: _Any,
+    epsilon: _Any,
+    weight_decay: _Any,
+    grad: _Any,
+    /,
+) -> None:
+    """var -= lr * weight_decay * var, and then ApplyAdam."""
+
 def ApplyGradientDescent(var: _Any, alpha: _Any, delta: _Any, /) -> None:
     """var -= alpha * delta."""
 
@@ -112,6 +128,15 @@ def BiasAdd(value: _Any, bias: _Any, /) -> Tensor:
 
 def BiasAddGrad(gradients: _Any, /) -> Tensor:
     """The sum over all axes but the last."""
+
+def BitwiseAnd(x: _Any, y: _Any, /) -> Tensor:
+    """The bits that are set in both x and y."""
+
+def BitwiseOr(x: _Any, y: _Any, /) -> Tensor:
+    """The bits that are set in x or y."""
+
+def BitwiseXor(x: _Any, y: _Any, /) -> Tensor:
+    """The bits that are set in just one of x and y."""
 
 def BroadcastTo(x: _Any, /, *, shape: int | Sequence[int]) -> Tensor:
     """x repeated to fill `shape`."""
@@ -250,6 +275,9 @@ def Igamma(a: _Any, x: _Any, /) -> Tensor:
 def Igammac(a: _Any, x: _Any, /) -> Tensor:
     """1 - Igamma(a, x), accurate where that is small."""
 
+def Invert(x: _Any, /) -> Tensor:
+    """x with every bit flipped."""
+
 def IsFinite(x: _Any, /) -> Tensor:
     """Whether x is neither NaN nor infinite."""
 
@@ -261,6 +289,9 @@ def IsNan(x: _Any, /) -> Tensor:
 
 def LeakyRelu(x: _Any, /, *, alpha: float = ...) -> Tensor:
     """x above 0, alpha * x elsewhere."""
+
+def LeftShift(x: _Any, y: _Any, /) -> Tensor:
+    """x with its bits moved up by y places. Those that pass the top are lost."""
 
 def Less(x: _Any, y: _Any, /) -> Tensor:
     """x < y."""
@@ -369,6 +400,9 @@ def Ndtri(x: _Any, /) -> Tensor:
 def Neg(x: _Any, /) -> Tensor:
     """-x."""
 
+def NextAfter(x: _Any, y: _Any, /) -> Tensor:
+    """The float next to x in the direction of y. Its slope is 1 by x, and 0 by y."""
+
 def NotEqual(x: _Any, y: _Any, /) -> Tensor:
     """x != y."""
 
@@ -438,14 +472,47 @@ def Replicate(x: _Any, /, *, replicas: int | None = ...) -> Tensor:
 def Reshape(x: _Any, /, *, shape: int | Sequence[int]) -> Tensor:
     """The same elements in another shape, in which one size may be -1."""
 
+def ResourceScatterAdd(
+    variable: _Any,
+    indices: _Any,
+    updates: _Any,
+    /,
+    *,
+    shape: int | Sequence[int] | None = ...,
+    axis: int = ...,
+    drop: bool = ...,
+) -> None:
+    """ScatterAdd in place, on the variable seen in `shape`. With `drop`, an index out of range is left out."""
+
+def ResourceScatterUpdate(
+    variable: _Any,
+    indices: _Any,
+    updates: _Any,
+    /,
+    *,
+    shape: int | Sequence[int] | None = ...,
+    axis: int = ...,
+    drop: bool = ...,
+) -> None:
+    """ScatterUpdate in place, on the variable seen in `shape`. With `drop`, an index out of range is left out."""
+
 def ReverseV2(x: _Any, /, *, axis: int | Sequence[int]) -> Tensor:
     """x reversed along `axis`."""
+
+def RightShift(x: _Any, y: _Any, /) -> Tensor:
+    """x with its bits moved down by y places, and its sign kept."""
 
 def Round(x: _Any, /) -> Tensor:
     """The nearest whole number; halves go to the even one."""
 
 def Rsqrt(x: _Any, /) -> Tensor:
     """1 / sqrt(x)."""
+
+def ScatterAdd(base: _Any, indices: _Any, addend: _Any, /, *, axis: int = ...) -> Tensor:
+    """`base` with `addend` added to its slices along `axis` at `indices`, once for each time that they are named."""
+
+def ScatterUpdate(base: _Any, indices: _Any, values: _Any, /, *, axis: int = ..., distinct: bool = ...) -> Tensor:
+    """`base` with `values` at `indices` along `axis`. Of repeats the last stays; `distinct` promises there are none."""
 
 def SelectV2(condition: _Any, x: _Any, y: _Any, /) -> Tensor:
     """x where the condition holds, y elsewhere."""
@@ -463,6 +530,9 @@ def Sigmoid(x: _Any, /) -> Tensor:
 
 def Sign(x: _Any, /) -> Tensor:
     """-1, 0 or 1."""
+
+def SignBit(x: _Any, /) -> Tensor:
+    """Whether the sign bit of x is set, as it is in -0.0."""
 
 def Sin(x: _Any, /) -> Tensor:
     """The sine."""

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from tapewire.executor.ops.notation import op
-from tapewire.executor.ops.shapes import broadcast
 from tapewire.library.operands import real, reals, select
 from tapewire.library.registry import subject
 
@@ -12,6 +11,12 @@ elementwise = subject("Elementwise")
 
 # sin(u) / u in powers of u^2, highest first. It is exact to rounding for |u| < 1, as are its first derivatives.
 _SINC_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10, -1, -1)]
+
+
+@elementwise
+def reciprocal(x: Any) -> Any:
+    """1 / x."""
+    return op("Reciprocal", x)
 
 
 @elementwise
@@ -24,8 +29,9 @@ def exp2(x: Any) -> Any:
 def hypot(x1: Any, x2: Any) -> Any:
     """sqrt(x1^2 + x2^2), without overflow. Its slope at the origin is 0."""
     pair = reals(x1, x2)
-    shape = broadcast(*(x.shape for x in pair))
-    return op("EuclideanNorm", op("Pack", *(op("BroadcastTo", x, shape=shape) for x in pair)), axis=0)
+    # Beside an infinity even a NaN has no say.
+    sides = (select(op("IsNan", x) & op("IsInf", other), 0, x) for x, other in (pair, pair[::-1]))
+    return op("EuclideanNorm", op("Pack", *sides), axis=0)
 
 
 def _ordered(a: Any, b: Any) -> tuple[Any, Any]:

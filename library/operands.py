@@ -148,6 +148,10 @@ def moved(x: Any, axis: int, place: int) -> Any:
     return x if order == sorted(order) else op("Transpose", x, perm=order)
 
 
+def truth(x: Any) -> Any:
+    return x if x.dtype.kind == "b" else x != 0
+
+
 def select(condition: Any, x: Any, y: Any) -> Any:
     return op("SelectV2", condition, x, y)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from tapewire.executor.ops.math.reductions import reduced_shape
 from tapewire.executor.ops.notation import by_rows, op
 from tapewire.library.operands import (
     Axes,
@@ -42,6 +43,17 @@ def _along(name: str) -> Callable[..., Any]:
     return function
 
 
+def _locating(name: str) -> Callable[..., Any]:
+    def function(x: Any, axis: int | None = None, keepdims: bool = False) -> Any:
+        x = tensor(x)
+        found = _along(name)(x, axis)
+        if not flag(keepdims, "keepdims"):
+            return found
+        return found.reshape(reduced_shape(x.shape, tuple(axes_in(x.ndim, axis)), True))
+
+    return function
+
+
 def _normalising(name: str) -> Callable[..., Any]:
     def function(x: Any, axis: int = -1) -> Any:
         x = tensor(x)
@@ -60,8 +72,8 @@ for _family, _name, _op, _doc in [
     (_reducing, "all", "All", "Whether every element is true."),
     (_reducing, "any", "Any", "Whether some element is true."),
     (_along, "cumsum", "Cumsum", "Running sums along an axis, or along the flattened tensor."),
-    (_along, "argmax", "ArgMax", "The position of the first largest element."),
-    (_along, "argmin", "ArgMin", "The position of the first smallest element."),
+    (_locating, "argmax", "ArgMax", "The position of the first largest element."),
+    (_locating, "argmin", "ArgMin", "The position of the first smallest element."),
     (_normalising, "softmax", "Softmax", "exp(x) / sum(exp(x)) along an axis, without overflow."),
     (_normalising, "log_softmax", "LogSoftmax", "x - logsumexp(x) along an axis."),
 ]:

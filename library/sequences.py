@@ -12,6 +12,7 @@ from tapewire.library.operands import (
     as_dtype,
     axis_in,
     choice,
+    flag,
     flat_or_along,
     integer,
     moved,
@@ -71,18 +72,20 @@ def cumprod(x: Any, axis: int | None = None) -> Any:
 
 
 @arrays
-def argsort(x: Any, axis: int | None = -1) -> Any:
-    """The positions that would sort x along an axis. Equal elements keep their order, and NaN comes last."""
+def argsort(x: Any, axis: int | None = -1, descending: bool = False) -> Any:
+    """The positions that would sort x along an axis. Equal elements keep their order, and NaN counts as largest."""
     x, axis = flat_or_along(x, axis)
-    return op("ArgSort", x, axis=axis)
+    if not flag(descending, "descending"):
+        return op("ArgSort", x, axis=axis)
+    return x.shape[axis] - 1 - op("ReverseV2", op("ArgSort", op("ReverseV2", x, axis=axis), axis=axis), axis=axis)
 
 
 @arrays
-def sort(x: Any, axis: int | None = -1) -> Any:
-    """x in rising order along an axis. Each element takes its gradient with it."""
+def sort(x: Any, axis: int | None = -1, descending: bool = False) -> Any:
+    """x in rising order along an axis, or in falling order. Each element takes its gradient with it."""
     x, axis = flat_or_along(x, axis)
     rows = moved(x, axis, -1)
-    order, batch = op("ArgSort", rows, axis=-1), rows.shape[:-1]
+    order, batch = argsort(rows, -1, descending), rows.shape[:-1]
     if batch:
         order = order + (positions(x, math.prod(batch)) * rows.shape[-1]).reshape(*batch, 1)
     return moved(op("GatherV2", rows.reshape(-1), order), -1, axis)

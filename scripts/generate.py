@@ -37,6 +37,8 @@ FUNCTION_TYPES = {
     "arrays": "Sequence[_Any]",
 }
 RESULT_TYPES = {"slogdet": "tuple[Tensor, Tensor]", "eigh": "tuple[Tensor, Tensor]", "svd": "_Any", "qr": "_Any"}
+RESULT_TYPES |= dict.fromkeys(["broadcast_arrays", "meshgrid", "nonzero", "unstack"], "tuple[Tensor, ...]")
+RESULT_TYPES |= {"unique": "_Any"}
 REFERENCE_GROUPS = {
     "Connecting": ["connect", "connect_blocking"],
     "Working in a context": ["Context"],

@@ -105,7 +105,9 @@ def unique(
     starts, is_found = _true_places(is_first, size)
 
     def at_starts(values: Any, filling: Any) -> Any:
-        return _filled(op("GatherV2", values if x.size else op("Pad", values, paddings=[(0, 1)]), starts), is_found, filling)
+        return _filled(
+            op("GatherV2", values if x.size else op("Pad", values, paddings=[(0, 1)]), starts), is_found, filling
+        )
 
     results, groups = [at_starts(rising, fill_value)], op("Cumsum", is_first) - 1
     if flag(return_index, "return_index"):

@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from tapewire.executor.ops.math.reductions import reduced_shape
 from tapewire.executor.ops.notation import op
 from tapewire.library.linalg.solving import transposed
-from tapewire.library.operands import Axes, axes_in, choice, flag, number, positions, real, select
+from tapewire.library.operands import Axes, axes_in, choice, flag, number, positions, real, reals, select
 from tapewire.library.registry import subject
-from tapewire.wire.dtypes import FLOAT64
+from tapewire.wire.dtypes import FLOAT64, DType
 from tapewire.wire.errors import InvalidArgumentError, shown
 
 linalg = subject("Linear algebra")
@@ -54,6 +56,35 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     if flag(full_matrices, "full_matrices"):
         left, right = _completed(left), _completed(right)
     return left, values, transposed(right)
+
+
+def _above_noise(a: Any, values: Any, rtol: Any, dtype: DType) -> Any:
+    """Which singular values exceed rtol times the largest. By default, that is what rounding to `dtype` may leave."""
+    share = max(a.shape[-2:]) * float(np.finfo(dtype).eps) if rtol is None else reals(rtol, values)[0][..., None]
+    return values > values[..., :1] * share
+
+
+@linalg
+def matrix_rank(a: Any, rtol: Any = None) -> Any:
+    """How many singular values exceed rtol times the largest: by default the longer side times the dtype's epsilon."""
+    a = real(a)
+    return op("Sum", _above_noise(a, op("Svd", a)[0], rtol, a.dtype), axis=-1)
+
+
+@linalg
+def pinv(a: Any, rtol: Any = None) -> Any:
+    """The Moore-Penrose inverse. The singular values that matrix_rank does not count are taken as 0."""
+    a = real(a)
+    direct = op("MatrixPseudoInverse", a)
+    if rtol is None and np.finfo(a.dtype).bits == 64:
+        return direct
+    values, left, right = op("Svd", a)
+    kept = _above_noise(a, values, rtol, a.dtype)
+    inverses = select(kept, 1 / select(kept, values, 1), 0)
+    cut = (right * inverses[..., None, :]) @ transposed(op("Conj", left) if a.dtype.kind == "c" else left)
+    # The op has a threshold of its own. Where that agrees it is preferred, for its derivative at repeated values.
+    agrees = op("All", kept == _above_noise(a, values, None, FLOAT64), axis=-1)
+    return select(agrees[..., None, None], direct, cut)
 
 
 @linalg

@@ -1,11 +1,12 @@
 """Products of vectors, matrices and tensors."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from tapewire.executor.ops import notation
 from tapewire.executor.ops.notation import op
-from tapewire.library.operands import axis_in, moved, tensors
+from tapewire.library.operands import Sizes, axes_in, axis_in, integer, moved, tensors
 from tapewire.library.registry import subject
 from tapewire.wire.errors import InvalidArgumentError, shown
 
@@ -28,6 +29,39 @@ def dot(a: Any, b: Any) -> Any:
         return a @ b
     columns = moved(b, -2, 0)
     return (a @ columns.reshape(len(columns), math.prod(columns.shape[1:]))).reshape(a.shape[:-1] + columns.shape[1:])
+
+
+@linalg
+def vecdot(a: Any, b: Any, axis: int = -1) -> Any:
+    """The dot products of the vectors along an axis, with a conjugated. The other axes broadcast."""
+    a, b = (moved(x, axis_in(x.ndim, axis), -1) for x in tensors(a, b))
+    if a.shape[-1] != b.shape[-1]:
+        raise InvalidArgumentError(f"the vectors must have one length, but they have {a.shape[-1]} and {b.shape[-1]}.")
+    return op("Einsum", op("Conj", a) if a.dtype.kind == "c" else a, b, equation="...i,...i->...")
+
+
+@linalg
+def tensordot(a: Any, b: Any, axes: int | Sequence[Sizes] = 2) -> Any:
+    """The sum of products over so many of a's last axes and b's first, or over a pair of lists of axes."""
+    a, b = tensors(a, b)
+    if not isinstance(axes, list | tuple):
+        count = integer(axes, "the number of axes", 0)
+        if count > min(a.ndim, b.ndim):
+            raise InvalidArgumentError(f"the shapes {list(a.shape)} and {list(b.shape)} lack {count} axes to sum over.")
+        axes = list(range(-count, 0)), list(range(count))
+    if len(axes) != 2:
+        raise InvalidArgumentError(f"axes must be a count, or a pair of lists of axes, but it has {len(axes)} items.")
+    left, right = axes_in(a.ndim, axes[0]), axes_in(b.ndim, axes[1])
+    if (summed := [a.shape[i] for i in left]) != (other := [b.shape[i] for i in right]):
+        raise InvalidArgumentError(f"the axes to sum over must match, but their sizes are {summed} and {other}.")
+
+    def as_rows(x: Any, inner: list[int]) -> tuple[Any, list[int]]:
+        free = [axis for axis in range(x.ndim) if axis not in inner]
+        sizes = [x.shape[axis] for axis in free]
+        return op("Transpose", x, perm=free + inner).reshape(math.prod(sizes), math.prod(summed)), sizes
+
+    (rows, before), (columns, after) = as_rows(a, left), as_rows(b, right)
+    return op("MatMul", rows, columns, transpose_b=True).reshape(before + after)
 
 
 @linalg

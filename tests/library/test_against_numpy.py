@@ -34,7 +34,7 @@ REFERENCES = {
         for name in FUNCTIONS
         if hasattr(module, name)
     },
-    **{name: getattr(np, name) for name in ("cross", "diagonal", "trace", "outer", "matmul")},
+    **{name: getattr(np, name) for name in ("cross", "diagonal", "trace", "outer", "matmul", "tensordot")},
     "expm": linalg.expm,
     "solve_triangular": linalg.solve_triangular,
     "cho_solve": lambda factor, b: linalg.cho_solve((factor, True), b),
@@ -71,6 +71,11 @@ SMOOTH = [
     "expm(B); eigvalsh(S + S.transposed); eigh(A + A.T)[1] ** 2",
     "svd(T, compute_uv=False); svd(T, False)[0] ** 2; svd(T.T, False)[2] ** 2; svd(B)[2] ** 2",
     "svd(T)[0][:, 3:] @ svd(T)[0][:, 3:].T; qr(T)[0]; qr(T.T)[1]; qr(B, 'r'); qr(T[:4], 'complete')[0] ** 2",
+    "moveaxis(B, 0, -1); swapaxes(B, 0, 1); matrix_transpose(B); unstack(T, axis=1)[2]; broadcast_to(u, (2, 3))",
+    "broadcast_arrays(u, T)[0]; meshgrid(u, v)[0]; meshgrid(u, v, u, indexing='ij')[1]; unique(T); reciprocal(u)",
+    "take_along_axis(T, argsort(T, 0)[:2], 0); take_along_axis(T, g, None); copysign(T, u); nextafter(u, 9.0)",
+    "vecdot(T, u); vecdot(A, A.T, axis=0); tensordot(B, A); tensordot(B, T, ([1], [1])); tensordot(u, v, 0)",
+    "pinv(T); pinv(B, rtol=1e-3); pinv(T, rtol=0.7)",
     "multi_normal_lpdf(T, u, S[0] + S[0].T); multi_normal_lpdf(u, 0, S + S.transposed)",
     "multi_normal_cholesky_lpdf(T, u, S[1]); dirichlet_lpdf(softmax(T), exp(u))",
     "categorical_logit_lpmf(g % 3, T); categorical_logit_lpmf(g % 3, u); categorical_logit_lpmf(1, T)",
@@ -82,6 +87,12 @@ STEPWISE = [
     "searchsorted(sort(long), [nan, -inf, inf]); bincount(g); bincount(g[:0], minlength=2); int(v * 3); float(v > 0)",
     "diff(v > 0); cumprod(g + 1); tril(A > 0); diag(g); trace(outer(g, g)); polyval(g, g); convolve(g, g); var(g)",
     "matrix_power(outer(g, g), 2); matrix_power(A, 0); norm(g, 0); norm(u[:0]); det(A[:0, :0]); diagonal(A, 5)",
+    "nonzero(T > 0)[0]; nonzero(B > 0)[1]; nonzero(g)[0]; nonzero(T[:0])[1]; count_nonzero(T > 0, 0); unique(g[:0])",
+    "unique(g, True)[1]; unique(g, False, True)[1]; unique(g, return_counts=True)[1]; unique(where(v > 0, nan, v))",
+    "isin(g, [2, 4]); isin(g, arange(2, 60)); isin(long, long[:20], invert=True); argmax(T, 0, keepdims=True)",
+    "bitwise_and(g, 3); bitwise_or(g, g[::-1]); bitwise_xor(v > 0, g > 1); invert(g); left_shift(g, 2); trunc(v * 3)",
+    "right_shift(9, g); logical_and(g, v > 0); logical_or(g, 0); logical_xor(g, v); logical_not(g); signbit(v * 0)",
+    "matrix_rank(outer(v, u)); matrix_rank(B, rtol=0.5); hypot([inf, 1, nan], [nan, nan, -inf])",
     "lstsq(outer(v, u), v); interp([-1, 0, 1], [0], [4]); interp(g, [0, 1, 2, 4], [1, inf, 2, 3]); log10(1000.0)",
 ]
 

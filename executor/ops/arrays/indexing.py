@@ -204,8 +204,7 @@ _adding(
 )
 _adding(
     "ScatterUpdate",
-    "`base` with `values` as its slices along `axis` at `indices`. Of repeated ones the last stays; `distinct` "
-    "promises that there are none.",
+    "`base` with `values` at `indices` along `axis`. Of repeats the last stays; `distinct` promises there are none.",
     {"base": Role.OPERAND, "indices": Role.INDEX, "values": Role.OPERAND},
     infer=infer_scatter,
     kernel=with_attrs(scatter_update),

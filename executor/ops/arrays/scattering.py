@@ -51,7 +51,7 @@ def _define(name: str, doc: str, scatter: Callable[[Array, Array, Array, int], o
 
     define(
         name,
-        f"{doc} It is seen in `shape`, if that is given. An index out of range fails, or with `drop` is left out.",
+        doc,
         {"variable": Role.VARIABLE, "indices": Role.INDEX, "updates": Role.OPERAND},
         _infer,
         make,
@@ -68,12 +68,12 @@ def _define(name: str, doc: str, scatter: Callable[[Array, Array, Array, int], o
 
 _define(
     "ResourceScatterUpdate",
-    "Sets a variable's slices along `axis` at `indices`. Of repeated ones the last stays.",
+    "ScatterUpdate in place, on the variable seen in `shape`. With `drop`, an index out of range is left out.",
     lambda x, indices, updates, axis: scatter_update(x, indices, updates, axis, False, x),
 )
 _define(
     "ResourceScatterAdd",
-    "Adds to a variable's slices along `axis` at `indices`, once for each time that they are named.",
+    "ScatterAdd in place, on the variable seen in `shape`. With `drop`, an index out of range is left out.",
     lambda x, indices, updates, axis: scatter_add(x, indices, updates, axis, x),
     dtypes=numbers,
 )
