@@ -20,6 +20,7 @@ from tapewire.client.context import Context
 from tapewire.client.dropout import dropout
 from tapewire.client.estimation.results import Estimates, Posterior
 from tapewire.client.functions import *  # noqa: F403
+from tapewire.client.functions import complex as complex
 from tapewire.client.functions import float as float
 from tapewire.client.functions import int as int
 from tapewire.client.optimizers.algorithms import SGD, Adam, Momentum

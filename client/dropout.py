@@ -16,7 +16,7 @@ def dropout(x: Tensor, rate: float, seed: int | None = None) -> Tensor:
     if not 0 <= share < 1:
         raise InvalidArgumentError(f"dropout's rate must be at least 0 and under 1, but it is {share}.")
     if not share:
-        return +x
+        return +x  # type: ignore[no-any-return]
     attrs = {"shape": x.shape, "dtype": "float32", "seed": seed, "parallel": bool(x._spec.shards)}
     draws = session_of([x]).issue("RandomUniform", (), attrs)
     kept: Tensor = select(draws >= share, x * (1 / (1 - share)), 0)

@@ -49,6 +49,6 @@ def _taking_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
     return function if first.name == "arrays" else call
 
 
-# `from tapewire.client import *` leaves Python's own float and int alone.
-__all__ = sorted(FUNCTIONS.keys() - {"float", "int"})
+# `from tapewire.client import *` leaves Python's own float, int and complex alone.
+__all__ = sorted(FUNCTIONS.keys() - {"complex", "float", "int"})
 globals().update({name: _taking_arrays(function) for name, function in FUNCTIONS.items()})

@@ -10,6 +10,7 @@ __all__ = [  # noqa: RUF022
     "acos",
     "acosh",
     "all",
+    "angle",
     "any",
     "arange",
     "arccos",
@@ -54,6 +55,7 @@ __all__ = [  # noqa: RUF022
     "cholesky",
     "clip",
     "concatenate",
+    "conj",
     "conv",
     "conv_transpose",
     "convolve",
@@ -89,6 +91,11 @@ __all__ = [  # noqa: RUF022
     "exponential_lcdf",
     "exponential_lpdf",
     "eye",
+    "fft",
+    "fft2",
+    "fftfreq",
+    "fftn",
+    "fftshift",
     "flip",
     "floor",
     "full",
@@ -99,13 +106,23 @@ __all__ = [  # noqa: RUF022
     "gammainc",
     "gammaincc",
     "gelu",
+    "hfft",
     "hypot",
     "i0",
     "i1",
+    "ifft",
+    "ifft2",
+    "ifftn",
+    "ifftshift",
+    "ihfft",
+    "imag",
     "interp",
     "inv",
     "inv_gamma_lpdf",
     "invert",
+    "irfft",
+    "irfft2",
+    "irfftn",
     "isfinite",
     "isin",
     "isinf",
@@ -178,10 +195,15 @@ __all__ = [  # noqa: RUF022
     "prod",
     "qr",
     "ravel",
+    "real",
     "reciprocal",
     "relu",
     "repeat",
     "reshape",
+    "rfft",
+    "rfft2",
+    "rfftfreq",
+    "rfftn",
     "right_shift",
     "roll",
     "round",
@@ -250,6 +272,9 @@ def acosh(x: _Any) -> Tensor:
 
 def all(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
     """Whether every element is true."""
+
+def angle(x: _Any) -> Tensor:
+    """The angle from the positive real axis, in radians from -pi to pi."""
 
 def any(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., keepdims: bool = ...) -> Tensor:
     """Whether some element is true."""
@@ -390,16 +415,22 @@ def ceil(x: _Any) -> Tensor:
     """The smallest whole number not below x."""
 
 def cho_solve(L: _Any, b: _Any) -> Tensor:
-    """solve(L @ L.T, b), given the lower triangle L from cholesky."""
+    """solve(L @ conj(L).T, b), given the lower triangle L from cholesky."""
 
 def cholesky(a: _Any, upper: _Any = ...) -> Tensor:
-    """The lower triangle L with L @ L.T = a, or its transpose. It is NaN unless a is positive definite."""
+    """The lower triangle L with L @ conj(L).T = a, or conj(L).T. It is NaN unless a is positive definite."""
 
 def clip(x: _Any, min: _Any = ..., max: _Any = ...) -> Tensor:
     """x, held between the bounds. Either may be None."""
 
+def complex(real: _Any, imag: _Any) -> Tensor:
+    """real + 1j * imag, where an infinity in one part leaves the other as it is."""
+
 def concatenate(arrays: Sequence[_Any], axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
     """Tensors joined along an axis they have."""
+
+def conj(x: _Any) -> Tensor:
+    """The complex conjugate."""
 
 def conv(
     x: _Any, kernel: _Any, stride: _Any = ..., padding: _Any = ..., dilation: _Any = ..., groups: _Any = ...
@@ -478,10 +509,10 @@ def double_exponential_lpdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
     """Laplace's log density, with the location mu and the scale sigma."""
 
 def eigh(a: _Any, UPLO: _Any = ...) -> tuple[Tensor, Tensor]:
-    """A symmetric matrix's eigenvalues, rising, and its eigenvectors as columns. It reads the lower triangle."""
+    """A symmetric or Hermitian matrix's rising eigenvalues, and eigenvectors as columns. It reads one triangle."""
 
 def eigvalsh(a: _Any, UPLO: _Any = ...) -> Tensor:
-    """A symmetric matrix's eigenvalues, rising."""
+    """A symmetric or Hermitian matrix's eigenvalues, rising."""
 
 def einsum(subscripts: _Any, *operands: _Any) -> Tensor:
     """Sums of products in Einstein's notation, such as einsum('ij,j->i', A, x)."""
@@ -528,6 +559,21 @@ def exponential_lpdf(y: _Any, beta: _Any) -> Tensor:
 def eye(n: _Any, m: _Any = ..., k: _Any = ..., dtype: _Any = ...) -> Tensor:
     """The identity matrix; or n rows and m columns, with ones on the k-th diagonal above the main one."""
 
+def fft(x: _Any, n: _Any = ..., axis: builtins.int | Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """The discrete Fourier transform of x, cut or padded to n points. norm is 'backward', 'ortho' or 'forward'."""
+
+def fft2(x: _Any, s: _Any = ..., axes: Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """fftn along the last two axes."""
+
+def fftfreq(n: _Any, d: _Any = ...) -> Tensor:
+    """The frequency of each element of an fft of n points that are d apart, or 1. The negative ones come last."""
+
+def fftn(x: _Any, s: _Any = ..., axes: Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """fft along all axes, or along the given ones, cut or padded to the sizes s."""
+
+def fftshift(x: _Any, axes: Sequence[builtins.int] | None = ...) -> Tensor:
+    """A spectrum with the frequency 0 moved to the middle of all axes, or of the given ones."""
+
 def flip(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ...) -> Tensor:
     """x reversed along all axes, or along the given ones."""
 
@@ -561,6 +607,9 @@ def gammaincc(a: _Any, x: _Any) -> Tensor:
 def gelu(x: _Any, approximate: _Any = ...) -> Tensor:
     """x times the normal distribution function of x, or with `approximate` the usual tanh form of that."""
 
+def hfft(x: _Any, n: _Any = ..., axis: builtins.int | Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """The real spectrum, of n points, of a signal with Hermitian symmetry whose first half is x."""
+
 def hypot(x1: _Any, x2: _Any) -> Tensor:
     """sqrt(x1^2 + x2^2), without overflow. Its slope at the origin is 0."""
 
@@ -569,6 +618,24 @@ def i0(x: _Any) -> Tensor:
 
 def i1(x: _Any) -> Tensor:
     """The modified Bessel function of the first kind and order 1."""
+
+def ifft(x: _Any, n: _Any = ..., axis: builtins.int | Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """The inverse of fft."""
+
+def ifft2(x: _Any, s: _Any = ..., axes: Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """The inverse of fft2."""
+
+def ifftn(x: _Any, s: _Any = ..., axes: Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """The inverse of fftn."""
+
+def ifftshift(x: _Any, axes: Sequence[builtins.int] | None = ...) -> Tensor:
+    """The inverse of fftshift."""
+
+def ihfft(x: _Any, n: _Any = ..., axis: builtins.int | Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """The inverse of hfft."""
+
+def imag(x: _Any) -> Tensor:
+    """The imaginary part."""
 
 def int(x: _Any) -> Tensor:
     """x as int64, rounded towards 0. It has no gradient."""
@@ -584,6 +651,15 @@ def inv_gamma_lpdf(y: _Any, alpha: _Any, beta: _Any) -> Tensor:
 
 def invert(x: _Any) -> Tensor:
     """The integer x with every bit flipped."""
+
+def irfft(x: _Any, n: _Any = ..., axis: builtins.int | Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """The inverse of rfft: a real signal of n points. Give n if that is odd."""
+
+def irfft2(x: _Any, s: _Any = ..., axes: Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """The inverse of rfft2."""
+
+def irfftn(x: _Any, s: _Any = ..., axes: Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """The inverse of rfftn. Give s if its last size is odd."""
 
 def isfinite(x: _Any) -> Tensor:
     """Whether x is neither NaN nor infinite."""
@@ -655,7 +731,7 @@ def logaddexp(x1: _Any, x2: _Any) -> Tensor:
     """log(exp(x1) + exp(x2)), without overflow."""
 
 def logdet(a: _Any) -> Tensor:
-    """log(det(a)), without overflow. It is NaN where the determinant is negative."""
+    """log(det(a)), without overflow. It is NaN where a real determinant is negative."""
 
 def logical_and(x1: _Any, x2: _Any) -> Tensor:
     """Whether both are true or not zero."""
@@ -821,6 +897,9 @@ def qr(a: _Any, mode: _Any = ...) -> _Any:
 def ravel(x: _Any) -> Tensor:
     """The elements as a vector, row after row."""
 
+def real(x: _Any) -> Tensor:
+    """The real part."""
+
 def reciprocal(x: _Any) -> Tensor:
     """1 / x."""
 
@@ -832,6 +911,18 @@ def repeat(x: _Any, repeats: _Any, axis: builtins.int | Sequence[builtins.int] |
 
 def reshape(x: _Any, shape: builtins.int | Sequence[builtins.int]) -> Tensor:
     """The same elements in another shape, in which one size may be -1."""
+
+def rfft(x: _Any, n: _Any = ..., axis: builtins.int | Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """The fft of a real x, at the n // 2 + 1 frequencies from 0 up."""
+
+def rfft2(x: _Any, s: _Any = ..., axes: Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """rfftn along the last two axes."""
+
+def rfftfreq(n: _Any, d: _Any = ...) -> Tensor:
+    """The frequency of each element of an rfft of n points that are d apart, or 1."""
+
+def rfftn(x: _Any, s: _Any = ..., axes: Sequence[builtins.int] | None = ..., norm: _Any = ...) -> Tensor:
+    """fftn of a real x, with only the frequencies from 0 up along the last of the axes."""
 
 def right_shift(x1: _Any, x2: _Any) -> Tensor:
     """The integer x1 with its bits moved down by x2 places."""
@@ -882,7 +973,7 @@ def solve(a: _Any, b: _Any) -> Tensor:
     """The x with a @ x = b, where b is a vector or a matrix. A singular a fails."""
 
 def solve_triangular(a: _Any, b: _Any, trans: _Any = ..., lower: _Any = ..., unit_diagonal: _Any = ...) -> Tensor:
-    """solve, reading only a's upper triangle, or its lower. With trans=1, a is transposed."""
+    """solve, reading only a's upper triangle, or its lower. With trans=1, a is transposed; with 2, conjugated too."""
 
 def sort(x: _Any, axis: builtins.int | Sequence[builtins.int] | None = ..., descending: _Any = ...) -> Tensor:
     """x in rising order along an axis, or in falling order. Each element takes its gradient with it."""

@@ -27,6 +27,9 @@ def All(x: _Any, /, *, axis: int | Sequence[int] | None = ..., keep_dims: bool =
 def AllReduce(x: _Any, /, *, reduction: str = ...) -> Tensor:
     """The `sum` or `mean` of the replicas' tensors, on every replica."""
 
+def Angle(x: _Any, /) -> Tensor:
+    """The angle from the positive real axis, from -pi to pi."""
+
 def Any(x: _Any, /, *, axis: int | Sequence[int] | None = ..., keep_dims: bool = ...) -> Tensor:
     """Whether any holds over `axis`, or over all axes."""
 
@@ -112,7 +115,7 @@ def AvgPool(
     """The mean of each window of `ksize`. Padding is not counted."""
 
 def BatchMatMulV2(x: _Any, y: _Any, /, *, adj_x: bool = ..., adj_y: bool = ...) -> Tensor:
-    """Matrix products over the last two axes; the axes before them broadcast."""
+    """Matrix products over the last two axes; the axes before them broadcast. A flag takes the conjugate transpose."""
 
 def BesselI0(x: _Any, /) -> Tensor:
     """The modified Bessel function of the first kind and order 0."""
@@ -142,7 +145,7 @@ def BroadcastTo(x: _Any, /, *, shape: int | Sequence[int]) -> Tensor:
     """x repeated to fill `shape`."""
 
 def Cast(x: _Any, /, *, dtype: _Any) -> Tensor:
-    """x in another dtype. Floats become integers by truncation, and integers wrap."""
+    """x in another dtype. Floats become integers by truncation, and integers wrap. No imaginary part is dropped."""
 
 def Cbrt(x: _Any, /) -> Tensor:
     """The cube root, also of a negative number."""
@@ -154,15 +157,24 @@ def CheckNumerics(x: _Any, /, *, message: str = ...) -> Tensor:
     """x, unless it holds NaN or an infinity: then it fails with `message`. Its gradient is checked too."""
 
 def Cholesky(matrix: _Any, /) -> Tensor:
-    """The lower L with L L^T = matrix, from its lower triangle. One that is not positive definite gives NaN."""
+    """The lower L with L L^H = matrix, from its lower triangle. One that is not positive definite gives NaN."""
 
 def ClipByValue(x: _Any, low: _Any, high: _Any, /) -> Tensor:
     """min(max(x, low), high). On a bound, the gradient goes to x."""
+
+def Complex(real: _Any, imag: _Any, /) -> Tensor:
+    """real + i * imag, with each part exactly as it is given."""
+
+def ComplexAbs(x: _Any, /) -> Tensor:
+    """The absolute value. Its slope at 0 is 0."""
 
 def ConcatV2(*inputs: _Any, axis: int = ...) -> Tensor:
     """The inputs joined along `axis`."""
 
 Concat = ConcatV2
+
+def Conj(x: _Any, /) -> Tensor:
+    """The complex conjugate."""
 
 def Conv2D(
     input: _Any,
@@ -237,6 +249,9 @@ def ExpandDims(x: _Any, /, *, axis: int) -> Tensor:
 def Expm1(x: _Any, /) -> Tensor:
     """exp(x) - 1, accurate near 0."""
 
+def FFT(x: _Any, /, *, norm: str = ...) -> Tensor:
+    """The discrete Fourier transform along the last axis."""
+
 def Fill(value: _Any, /, *, shape: int | Sequence[int]) -> Tensor:
     """A tensor of `shape` that holds one scalar throughout."""
 
@@ -263,6 +278,12 @@ def Greater(x: _Any, y: _Any, /) -> Tensor:
 def GreaterEqual(x: _Any, y: _Any, /) -> Tensor:
     """x >= y."""
 
+def IFFT(x: _Any, /, *, norm: str = ...) -> Tensor:
+    """The inverse of FFT."""
+
+def IRFFT(x: _Any, /, *, fft_length: int | None = ..., norm: str = ...) -> Tensor:
+    """The inverse of RFFT: a real signal of `fft_length` points, or else of an even number."""
+
 def Identity(x: _Any, /) -> Tensor:
     """x, as a new tensor."""
 
@@ -274,6 +295,9 @@ def Igamma(a: _Any, x: _Any, /) -> Tensor:
 
 def Igammac(a: _Any, x: _Any, /) -> Tensor:
     """1 - Igamma(a, x), accurate where that is small."""
+
+def Imag(x: _Any, /) -> Tensor:
+    """The imaginary part."""
 
 def Invert(x: _Any, /) -> Tensor:
     """x with every bit flipped."""
@@ -354,13 +378,13 @@ def MatrixExponential(matrix: _Any, /) -> Tensor:
     """The matrix exponential."""
 
 def MatrixInverse(matrix: _Any, /, *, adjoint: bool = ...) -> Tensor:
-    """The inverse of each matrix, or of its transpose if `adjoint`. A singular matrix fails."""
+    """The inverse of each matrix, or of its conjugate transpose if `adjoint`. A singular matrix fails."""
 
 def MatrixPseudoInverse(matrix: _Any, /) -> Tensor:
     """The Moore-Penrose inverse. Singular values below max(rows, columns) * 2.2e-16 of the largest count as 0."""
 
 def MatrixSolve(matrix: _Any, rhs: _Any, /, *, adjoint: bool = ...) -> Tensor:
-    """The x with matrix @ x = rhs, the matrix transposed if `adjoint`. A singular matrix fails."""
+    """The x with matrix @ x = rhs, or with its conjugate transpose if `adjoint`. A singular matrix fails."""
 
 def MatrixTriangularSolve(matrix: _Any, rhs: _Any, /, *, lower: bool = ..., adjoint: bool = ...) -> Tensor:
     """MatrixSolve, reading only the lower or the upper triangle. A zero on the diagonal fails."""
@@ -433,6 +457,9 @@ def Prod(x: _Any, /, *, axis: int | Sequence[int] | None = ..., keep_dims: bool 
 def Qr(matrix: _Any, /) -> tuple[Tensor, ...]:
     """The reduced q, with orthonormal columns, and the upper triangle r: matrix = q r."""
 
+def RFFT(x: _Any, /, *, fft_length: int | None = ..., norm: str = ...) -> Tensor:
+    """The FFT of a real x, cut or padded to `fft_length`, at the frequencies from 0 up."""
+
 def RandomNormal(
     *, shape: int | Sequence[int], dtype: _Any = ..., seed: int | None = ..., parallel: bool | None = ...
 ) -> Tensor:
@@ -448,6 +475,9 @@ def Range(*, start: float = ..., limit: float, delta: float = ..., dtype: _Any =
 
 def Rank(x: _Any, /) -> Tensor:
     """The number of axes of x, as int32."""
+
+def Real(x: _Any, /) -> Tensor:
+    """The real part."""
 
 def RealDiv(x: _Any, y: _Any, /) -> Tensor:
     """x / y. Integers give float64."""
@@ -520,7 +550,7 @@ def SelectV2(condition: _Any, x: _Any, y: _Any, /) -> Tensor:
 Select = SelectV2
 
 def SelfAdjointEigV2(matrix: _Any, /) -> tuple[Tensor, ...]:
-    """A symmetric matrix's eigenvalues, rising, and its eigenvectors as columns, from its lower triangle."""
+    """A Hermitian matrix's eigenvalues, rising, and its eigenvectors as columns, from its lower triangle."""
 
 def Shape(x: _Any, /) -> Tensor:
     """The shape of x, as int32."""
@@ -588,7 +618,7 @@ def Sum(x: _Any, /, *, axis: int | Sequence[int] | None = ..., keep_dims: bool =
     """The sum over `axis`, or over all axes."""
 
 def Svd(matrix: _Any, /) -> tuple[Tensor, ...]:
-    """The singular values s, falling, and a column of u and of v for each: matrix = u diag(s) v^T."""
+    """The singular values s, falling, and a column of u and of v for each: matrix = u diag(s) v^H."""
 
 def Tan(x: _Any, /) -> Tensor:
     """The tangent."""

@@ -6,27 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from tapewire.wire.dtypes import DTYPES, INT64, Array, checked_shape, dtype_named
+from tapewire.wire.dtypes import COMPLEX128, DTYPES, FLOAT64, INT64, Array, checked_shape, dtype_named
 from tapewire.wire.errors import InvalidArgumentError
-from tapewire.wire.json.literals import convert, read_value
+from tapewire.wire.json.literals import convert, holds_complex, read_value
 from tapewire.wire.leases import LEASED_BYTES
 
 
 def as_array(value: Any, dtype: Any, copy: bool = True) -> Array:
-    """Python numbers and lists are float64, as on the wire; arrays keep their dtype."""
+    """Python numbers and lists are float64 or complex128, as on the wire; arrays keep their dtype."""
     wanted = None if dtype is None else dtype_named(dtype if isinstance(dtype, str) else np.dtype(dtype).name)
     first = value
     while isinstance(first, list | tuple) and first:
         first = first[0]
-    if isinstance(first, int | float | str | list | tuple | None) and not isinstance(first, np.generic):
+    if isinstance(first, int | float | complex | str | list | tuple | None) and not isinstance(first, np.generic):
         return read_value(value, wanted)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InvalidArgumentError("the array has masked entries; fill them first.")
     array = np.asarray(value)
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biufc":
         raise InvalidArgumentError(f"the data is {array.dtype}, but a tensor is one of {', '.join(DTYPES)}.")
     checked_shape(array.shape)
-    fallback = INT64 if array.dtype.kind == "u" else DTYPES["float64"]
+    fallback = {"u": INT64, "c": COMPLEX128}.get(array.dtype.kind, FLOAT64)
     result = convert(array, wanted or DTYPES.get(array.dtype.name, fallback))
     if not (copy and result is array):
         return np.asarray(result, order="C")
@@ -60,9 +60,14 @@ def plain(value: Any) -> Any:
 
 
 def json_literal(value: Any, nested: bool = False) -> Any:
-    """JSON has no NaN, and in an input's place a string would be an id."""
+    """JSON has no NaN, and in an input's place a string would be an id. Nor has it complex numbers."""
+    if not nested and holds_complex(value):
+        value = {"value": value}
     if isinstance(value, dict):
-        return {**value, "value": json_literal(value.get("value"), True)}
+        if holds_complex(value.get("value")):
+            array = read_value(value["value"])
+            value = {**value, "value": array.real.tolist(), "imag": array.imag.tolist()}
+        return value | {part: json_literal(value[part], True) for part in ("value", "imag") if part in value}
     if isinstance(value, list | tuple):
         return [json_literal(item, True) for item in value]
     if isinstance(value, float):

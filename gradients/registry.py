@@ -14,6 +14,9 @@ its `gs` and its answers are cotangents, which carry masks. None, as a function 
 
 Most ops get a tangent rule from their family (`forward/families.py`). One that is written out is a single function,
 for all outputs. It names `t`, the first input's tangent, or `ts`, and otherwise only what the gradient rule keeps.
+
+The gradient by a complex z is df/dx + i df/dy. A *holomorphic* op's rule just multiplies by the derivative, as it does
+for real numbers, and `HolomorphicRule` conjugates the gradient on its way in and out.
 """
 
 import dataclasses
@@ -22,6 +25,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
+from tapewire.executor.ops.notation import conjugated
 from tapewire.executor.ops.notes import cached_in_notes
 from tapewire.executor.ops.record import OPS, BoundOp, OpDef
 from tapewire.executor.runtime.dispatcher import Term
@@ -57,6 +61,9 @@ class Rule(NamedTuple):
 
 RULES: dict[OpDef, Rule] = {}
 TANGENT_RULES: dict[OpDef, Partial] = {}
+# What stands in for an op's rule on complex operands, where that is written for real ones alone.
+COMPLEX_RULES: dict[OpDef, Rule] = {}
+HOLOMORPHIC: set[OpDef] = set()
 # Stands in the table for every op that is run on each replica.
 MAPPED = dataclasses.replace(OPS["Identity"], name="_Mapped")
 
@@ -71,6 +78,10 @@ def define(op: str | OpDef, *partials: Partial | None, check: Any = None, keeps_
         if name not in ARGUMENTS + _INPUTS + _OUTPUTS:
             raise ValueError(f"the gradient of {record.name} has the unknown parameter {name}")
     RULES[record] = Rule(partials, check, keeps_data)
+
+
+def define_complex(op: str, *partials: Partial) -> None:
+    COMPLEX_RULES[OPS[op]] = Rule(partials, None, False)
 
 
 def define_tangent(op: str | OpDef, rule: Partial) -> None:
@@ -92,6 +103,8 @@ class BoundRule:
     def __init__(self, bound: BoundOp, differentiable: int) -> None:
         self.bound = bound
         self.rule = RULES.get(MAPPED if bound.op.mapped else bound.op)
+        if bound.is_complex:
+            self.rule = COMPLEX_RULES.get(bound.op, self.rule)
         self.may_refuse = self.rule is None or self.rule.check is not None
         partials = self.rule.partials if self.rule else [None]
         watched = enumerate(paced(flags(differentiable, len(bound.inputs))))
@@ -163,14 +176,31 @@ class BoundRule:
                 yield i, gradient
 
 
+class HolomorphicRule(BoundRule):
+    """Of a holomorphic op on complex operands, whose gradient is that of its output times the conjugate derivative."""
+
+    def partials(
+        self, gs: Sequence[Any], kept: Sequence[Term], needs: int, request: Any = None
+    ) -> Iterator[tuple[int, Any]]:
+        found = super().partials([conjugated(g) for g in gs], kept, needs, request)
+        return ((i, conjugated(gradient)) for i, gradient in found)
+
+
 def flags(bits: int, count: int) -> list[bool]:
     """Read from the digits, since a shift for each would be quadratic in an op's inputs."""
     return [digit == "1" for digit in f"{bits:0{count}b}"[::-1][:count]]
 
 
 def literal_value(handle: Handle) -> float | None:
-    """The value of a number that was written out; None for any other tensor."""
-    return float(handle.array) if handle.key == CONSTANT_KEY and handle.spec.rank == 0 else None
+    """The value of a real number that was written out; None for any other tensor."""
+    return real_value(handle.array) if handle.key == CONSTANT_KEY and handle.spec.rank == 0 else None
+
+
+def real_value(scalar: Any) -> float | None:
+    """None if it has an imaginary part."""
+    if scalar.dtype.kind != "c":
+        return float(scalar)
+    return None if scalar.imag else float(scalar.real)
 
 
 def _picker(places: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
@@ -183,4 +213,4 @@ def _positions(named: set[str], singles: Sequence[str], every: str, count: int) 
 
 @cached_in_notes
 def bind_rule(bound: BoundOp, differentiable: int) -> BoundRule:
-    return BoundRule(bound, differentiable)
+    return (HolomorphicRule if bound.is_complex and bound.op in HOLOMORPHIC else BoundRule)(bound, differentiable)

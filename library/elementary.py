@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from tapewire.executor.ops.notation import op
-from tapewire.library.operands import real, reals, select
+from tapewire.library.operands import inexact, real, reals, select
 from tapewire.library.registry import subject
 
 elementwise = subject("Elementwise")
@@ -22,7 +22,7 @@ def reciprocal(x: Any) -> Any:
 @elementwise
 def exp2(x: Any) -> Any:
     """2 to the power x."""
-    return 2 ** real(x)
+    return 2 ** inexact(x)[0]
 
 
 @elementwise

@@ -7,6 +7,7 @@ Importing a subject adds its functions to the table. They are listed in this ord
 from tapewire.library import basic, elementary, making, reductions, shapes, sequences
 from tapewire.library import bits
 from tapewire.library.arrays import axes, searching
+from tapewire.library import complex_parts, fourier
 from tapewire.library.linalg import products, solving, decompositions
 from tapewire.library.densities import continuous, discrete, multivariate, cumulative
 from tapewire.library.networks import layers, convolutions

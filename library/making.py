@@ -12,20 +12,21 @@ from tapewire.library.operands import (
     as_dtype,
     flag,
     float_dtype,
+    inexact,
     integer,
     integers,
     literal,
     number,
     offsets,
     positions,
-    reals,
     select,
     tensor,
     tensors,
 )
 from tapewire.library.registry import subject
-from tapewire.wire.dtypes import INT64, DType, dtype_named
+from tapewire.wire.dtypes import INT64, DType, complex_dtype, dtype_named, real_dtype
 from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.json.literals import holds_complex
 
 making = subject("Making")
 
@@ -35,6 +36,10 @@ def _dtype(given: Any, otherwise: DType) -> DType:
     if given is None:
         return otherwise
     return dtype_named(np.dtype(given).name if isinstance(given, type | np.dtype) else given)
+
+
+def _holding(value: Any, precision: DType) -> DType:
+    return complex_dtype(precision) if holds_complex(value) else precision
 
 
 def _filled(shape: Any, value: int, dtype: Any) -> Any:
@@ -63,7 +68,7 @@ def full(shape: Sizes, fill_value: Any, dtype: str | None = None) -> Any:
     elif type(fill_value) is bool or isinstance(fill_value, np.ndarray | np.generic):
         value = constant(beside, "Identity", fill_value)
     else:
-        value = literal(beside, fill_value, _dtype(dtype, float_dtype(beside)))
+        value = literal(beside, fill_value, _dtype(dtype, _holding(fill_value, float_dtype(beside))))
     return op("BroadcastTo", as_dtype(value, _dtype(dtype, value.dtype)), shape=integers(shape, "a size", 0))
 
 
@@ -107,10 +112,10 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: str 
 def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Any:
     """num evenly spaced numbers from start to stop, along a new first axis. It has a gradient for both ends."""
     if not any(isinstance(end, Operand | list | tuple | np.ndarray) for end in (start, stop)):
-        start = literal(anchor(num, endpoint), start, float_dtype(num))
-    start, stop = reals(start, stop)
+        start = literal(anchor(num, endpoint), start, _holding(start, float_dtype(num)))
+    start, stop = inexact(start, stop)
     count, is_closed = integer(num, "num", 0), flag(endpoint, "endpoint")
-    steps = positions(start, count, start.dtype).reshape(count, *[1] * max(start.ndim, stop.ndim))
+    steps = positions(start, count, real_dtype(start.dtype)).reshape(count, *[1] * max(start.ndim, stop.ndim))
     found = start + steps * ((stop - start) / max(count - is_closed, 1))
     return select(steps == count - 1, stop, found) if is_closed and count > 1 else found
 

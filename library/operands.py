@@ -7,8 +7,9 @@ import numpy as np
 
 from tapewire.executor.ops.notation import Operand, constant, first_tensor, op, packed
 from tapewire.library.static import static, whole
-from tapewire.wire.dtypes import FLOAT64, INT64, Array, DType
+from tapewire.wire.dtypes import FLOAT64, INT64, Array, DType, complex_dtype, real_dtype
 from tapewire.wire.errors import InvalidArgumentError, shown
+from tapewire.wire.json.literals import holds_complex
 
 Axes: TypeAlias = int | Sequence[int] | None
 Sizes: TypeAlias = int | Sequence[int]
@@ -29,7 +30,9 @@ def tensors(*values: Any) -> list[Any]:
 
     def made(value: Any) -> Any:
         kind = static(value, "an argument").dtype.kind
-        fits = common.kind == "f" or (kind == "i" and common.kind in "iu")
+        if kind == "c":
+            return literal(beside, value, complex_dtype(common))
+        fits = common.kind in "fc" or (kind == "i" and common.kind in "iu")
         return literal(beside, value, common if fits else np.dtype(bool) if kind == "b" else FLOAT64)
 
     return [x if isinstance(x, Operand) else made(x) for x in given]
@@ -39,11 +42,24 @@ def tensor(value: Any) -> Any:
     return value if isinstance(value, Operand) else tensors(value)[0]
 
 
-def reals(*values: Any) -> list[Any]:
-    """Tensors of one float dtype: the widest among them, or else float64."""
+def inexact(*values: Any) -> list[Any]:
+    """Tensors of one float or complex dtype: the widest among them, or else float64."""
     beside, given = anchor(*values), _typed(values)
     dtype = float_dtype(*given)
+    if any(x._spec.is_complex if isinstance(x, Operand) else holds_complex(x) for x in given):
+        dtype = complex_dtype(dtype)
     return [as_dtype(x, dtype) if isinstance(x, Operand) else literal(beside, x, dtype) for x in given]
+
+
+def reals(*values: Any) -> list[Any]:
+    """The same, for a function that takes no complex numbers."""
+    found = inexact(*values)
+    if found[0]._spec.is_complex:
+        raise InvalidArgumentError(
+            "this function takes real numbers, but an argument is complex; take its real part, its imaginary part or "
+            "its absolute value first."
+        )
+    return found
 
 
 def real(value: Any) -> Any:
@@ -57,7 +73,8 @@ def _typed(values: Sequence[Any]) -> list[Any]:
 
 
 def float_dtype(*values: Any) -> DType:
-    dtypes = [x.dtype for x in values if isinstance(x, Operand) and x.dtype.kind == "f" and not x._is_weak]
+    """It is real: a complex tensor counts as its parts do."""
+    dtypes = [real_dtype(x.dtype) for x in values if isinstance(x, Operand) and x._spec.is_float and not x._is_weak]
     return np.result_type(*dtypes) if dtypes else FLOAT64
 
 
@@ -67,7 +84,7 @@ def as_dtype(x: Any, dtype: DType) -> Any:
 
 def widened(x: Any) -> Any:
     """The ops add and multiply integers in their own dtype, where NumPy takes int64."""
-    return x if x.dtype.kind == "f" else as_dtype(x, INT64)
+    return x if x._spec.is_float else as_dtype(x, INT64)
 
 
 def literal(beside: Operand, value: Any, dtype: DType) -> Any:
@@ -105,8 +122,10 @@ def whole_array(value: Any, what: str) -> Array:
 
 def number(value: Any, what: str) -> float:
     found = static(value, what)
-    if found.ndim:
-        raise InvalidArgumentError(f"{what} must be one number, but it is {shown(found.tolist())}.")
+    if found.ndim or found.dtype.kind == "c":
+        raise InvalidArgumentError(
+            f"{what} must be one {'real ' * (not found.ndim)}number, but it is {shown(found.tolist())}."
+        )
     return found.item()  # type: ignore[no-any-return]
 
 

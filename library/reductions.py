@@ -1,6 +1,8 @@
 """Sums, extremes and spreads, over all of a tensor or along some of its axes."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +14,8 @@ from tapewire.library.operands import (
     axis_in,
     flag,
     flat_or_along,
+    inexact,
     number,
-    real,
     tensor,
     widened,
 )
@@ -80,9 +82,17 @@ for _family, _name, _op, _doc in [
     reduction(named(_family(_op), _name, _doc))
 
 
+def euclidean_norm(x: Any, axes: list[int], keepdims: bool) -> Any:
+    """A complex x counts by its parts. By its absolute value, an element of 0 would have no second derivative."""
+    if not x._spec.is_complex:
+        return op("EuclideanNorm", x, axis=axes, keep_dims=keepdims)
+    found = euclidean_norm(op("Pack", op("Real", x), op("Imag", x), axis=-1), [*axes, x.ndim], keepdims)
+    return op("Squeeze", found, axis=-1) if keepdims else found
+
+
 def _deviations(x: Any, axis: Axes, ddof: float) -> tuple[Any, list[int], float]:
     """x less its mean, the axes, and the degrees of freedom."""
-    x = real(x)
+    (x,) = inexact(x)
     axes = axes_in(x.ndim, axis)
     count = math.prod(x.shape[axis] for axis in axes)
     return x - op("Mean", x, axis=axes, keep_dims=True), axes, max(count - number(ddof, "ddof"), 0)
@@ -92,11 +102,13 @@ def _deviations(x: Any, axis: Axes, ddof: float) -> tuple[Any, list[int], float]
 def var(x: Any, axis: Axes = None, ddof: float = 0, keepdims: bool = False) -> Any:
     """The variance, divided by the count less ddof. R's var has ddof=1."""
     deviations, axes, freedom = _deviations(x, axis, ddof)
-    return op("Sum", op("Square", deviations), axis=axes, keep_dims=flag(keepdims, "keepdims")) / freedom
+    parts = [op("Real", deviations), op("Imag", deviations)] if deviations._spec.is_complex else [deviations]
+    squares = functools.reduce(operator.add, (op("Square", part) for part in parts))
+    return op("Sum", squares, axis=axes, keep_dims=flag(keepdims, "keepdims")) / freedom
 
 
 @reduction
 def std(x: Any, axis: Axes = None, ddof: float = 0, keepdims: bool = False) -> Any:
     """The square root of var. Where all elements are equal, its slope is 0."""
     deviations, axes, freedom = _deviations(x, axis, ddof)
-    return op("EuclideanNorm", deviations, axis=axes, keep_dims=flag(keepdims, "keepdims")) / math.sqrt(freedom)
+    return euclidean_norm(deviations, axes, flag(keepdims, "keepdims")) / math.sqrt(freedom)

@@ -1,6 +1,7 @@
 """Functions of a sequence: differences and running products, sorting and searching, counts, and polynomials."""
 
 import functools
+import itertools
 import math
 import operator
 from typing import Any
@@ -14,6 +15,7 @@ from tapewire.library.operands import (
     choice,
     flag,
     flat_or_along,
+    inexact,
     integer,
     moved,
     positions,
@@ -26,7 +28,7 @@ from tapewire.library.operands import (
 )
 from tapewire.library.registry import subject
 from tapewire.library.static import UnknownValueError, whole
-from tapewire.wire.dtypes import FLOAT64, INT64
+from tapewire.wire.dtypes import FLOAT64, INT64, real_dtype
 from tapewire.wire.errors import InvalidArgumentError
 from tapewire.wire.pauses import paced
 
@@ -175,7 +177,9 @@ def polyval(p: Any, x: Any) -> Any:
     require_rank(p, "the coefficients", 1)
     if len(p) > _LONG_POLYNOMIAL:  # Horner's rule would take an op for each coefficient
         p = p.reshape(len(p), *[1] * (x.ndim - p.ndim + 1), *p.shape[1:])
-        return op("Sum", p * x ** positions(p, len(p), x.dtype)[::-1].reshape(-1, *[1] * (p.ndim - 1)), axis=0)
+        return op(
+            "Sum", p * x ** positions(p, len(p), real_dtype(x.dtype))[::-1].reshape(-1, *[1] * (p.ndim - 1)), axis=0
+        )
     total = op("ZerosLike", x)
     for power in paced(range(len(p))):
         total = (total * x if power else total) + p[power]
@@ -196,6 +200,10 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
         before, count = width - 1 - margin[0], len(a) + sum(margin) - width + 1
         terms = (op("Pad", a * v[i], paddings=[(i, width - 1 - i)]) for i in range(width))
         return functools.reduce(operator.add, terms)[before : before + count]
+    if a._spec.is_complex or v._spec.is_complex:  # the op takes real numbers
+        parts = itertools.product(*([op("Real", x), op("Imag", x)] for x in inexact(a, v)))
+        real_real, real_imag, imag_real, imag_imag = (convolve(x, y, mode) for x, y in parts)
+        return op("Complex", real_real - imag_imag, real_imag + imag_real)
     is_whole = a.dtype == INT64 == v.dtype
     image = op("Pad", as_dtype(a, FLOAT64) if is_whole else a, paddings=[margin]).reshape(1, 1, -1, 1)
     found = op("Conv2D", image, v[::-1].reshape(1, width, 1, 1), strides=[1, 1, 1, 1], padding="VALID").reshape(-1)

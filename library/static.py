@@ -34,7 +34,7 @@ def static(x: Any, what: str) -> Array:
         items = [static(item, what) for item in x]
         if len({item.shape for item in items}) <= 1:
             return np.array(items)
-    elif isinstance(x, int | float | np.ndarray | np.generic):
+    elif isinstance(x, int | float | complex | np.ndarray | np.generic):
         return np.asarray(x)
     raise InvalidArgumentError(f"{what} must be a number or a list of numbers, but it is {shown(x)}.")
 

@@ -36,9 +36,13 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True)
 
 
 class Literal(Body):
-    """A tensor's data: `value` (nested, or flat with `shape`), or little-endian bytes in `base64`."""
+    """A tensor's data: `value` (nested, or flat with `shape`), or little-endian bytes in `base64`.
+
+    Complex data has its real parts in `value`, and its imaginary parts, laid out alike, in `imag`.
+    """
 
     value: Values = None
+    imag: Values = None
     base64: str | None = None
     dtype: DTypeName | None = None
     shape: list[int] | None = None

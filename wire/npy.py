@@ -26,7 +26,7 @@ class NpyFile:
 
     def __init__(self, data: memoryview, dtype: DType | None, memory_limit: int) -> None:
         shape, self._by_columns, stored, offset = _read_header(data)
-        if stored.kind not in "biuf" or stored.itemsize > 8:
+        if stored.kind not in "biufc" or stored.itemsize > (16 if stored.kind == "c" else 8):
             raise InvalidArgumentError(f"the .npy file holds {stored}, but a tensor is one of {', '.join(DTYPES)}.")
         self._shape, self._stored, self._body = checked_shape(shape), stored, data[offset:]
         size = math.prod(shape)

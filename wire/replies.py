@@ -30,9 +30,10 @@ class _Described(Reply):
 
 
 class TensorInfo(_Described):
-    """A tensor, with its data if it was read or fetched."""
+    """A tensor, with its data if it was read or fetched. Only a complex one has `imag`."""
 
     value: Values | UnsetType = UNSET
+    imag: Values | UnsetType = UNSET
     base64: str | UnsetType = UNSET
     shards: Shards = None
 

@@ -22,7 +22,7 @@ from tapewire.gradients.functions.evaluation import Evaluator, Wanted
 from tapewire.gradients.functions.interpreter.names import Names
 from tapewire.gradients.masks.step import Mode
 from tapewire.wire import commands
-from tapewire.wire.dtypes import DTYPES, Array
+from tapewire.wire.dtypes import DTYPES, Array, complex_dtype
 from tapewire.wire.errors import InvalidArgumentError, TapewireError, located, shown, suggestion
 from tapewire.wire.json.literals import is_boolean, read_literal, read_value
 from tapewire.wire.json.parsing import as_literal
@@ -206,6 +206,8 @@ class _InputReader:
     def read(self, name: str, operand: Any, place: str = "") -> Handle:
         """`name` is its parameter's, if it has one, and `place` is where it stands if that is not in `inputs`."""
         dtype = None if self._common and is_boolean(operand) else self._dtypes.get(name)
+        if self._common and dtype is not None and type(operand) is dict and operand.get("imag") is not None:
+            dtype = complex_dtype(dtype)
         try:
             if type(operand) is str and self._names is not None:
                 return self._names.tensor(operand)

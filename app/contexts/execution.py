@@ -277,7 +277,8 @@ class Execution:
         part = self.request.parts[command.part]
         if not isinstance(part, memoryview):
             return part
-        if command.dtype is None or command.shape is None or command.value is not None or command.base64:
+        has_data = command.value is not None or command.imag is not None or command.base64
+        if command.dtype is None or command.shape is None or has_data:
             raise InvalidArgumentError("'part' needs 'dtype' and 'shape', and no other data.")
         array = read_bytes(part, DTYPES[command.dtype], checked_shape(command.shape), command.order)
         # A view would keep the whole frame alive.

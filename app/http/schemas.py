@@ -57,7 +57,7 @@ _NAMED: dict[str, Schema] = {
         "anyOf": [{"type": "string"}, reference("Values"), reference("Literal")],
     },
     "Numbers": {
-        "description": "Nested lists, or with `?encoding=base64` a Literal.",
+        "description": "Nested lists; or a Literal, if they are complex or with `?encoding=base64`.",
         "anyOf": [reference("Values"), reference("Literal")],
     },
     "Derivative": {

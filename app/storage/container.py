@@ -13,7 +13,19 @@ from typing import Annotated, NamedTuple, Protocol
 import msgspec
 import numpy as np
 
-from tapewire.wire.dtypes import BOOL, DTYPES, FLOAT16, FLOAT32, INT64, Array, DType, Shape, checked_shape
+from tapewire.wire.dtypes import (
+    BOOL,
+    COMPLEX128,
+    DTYPES,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    Array,
+    DType,
+    Shape,
+    checked_shape,
+)
 from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError, TapewireError, shown
 from tapewire.wire.json.literals import convert
 from tapewire.wire.limits import FIXED
@@ -22,6 +34,8 @@ METADATA = "__metadata__"
 _READ_BYTES = 8 << 20
 
 _CODES = {dtype: f"{dtype.kind.upper()}{dtype.itemsize * 8}" for dtype in DTYPES.values()} | {BOOL: "BOOL"}
+# The format has no code for it, so it is written as F64, with a last axis for the two parts.
+del _CODES[COMPLEX128]
 
 
 def _from_e4m3(bits: Array) -> Array:
@@ -89,7 +103,8 @@ def write_header(tensors: Iterable[tuple[str, DType, Shape]], metadata: Mapping[
     end = 0
     for key, dtype, shape in tensors:
         start, end = end, end + math.prod(shape) * dtype.itemsize
-        fields[key] = TensorEntry(_CODES[dtype], shape, (start, end))
+        stored, shape = (FLOAT64, (*shape, 2)) if dtype == COMPLEX128 else (dtype, shape)
+        fields[key] = TensorEntry(_CODES[stored], shape, (start, end))
     text = msgspec.json.encode(fields)
     text += b" " * (-len(text) % 8)
     if len(text) > FIXED.max_checkpoint_header_bytes:
@@ -126,7 +141,9 @@ def read_header(source: Source, size: int) -> Header:
 def _end_of(entry: TensorEntry, start: int) -> int:
     if entry.code not in _ENCODINGS:
         raise InvalidArgumentError(f"its dtype is {shown(entry.code)}, which is none of {', '.join(_ENCODINGS)}.")
-    end = start + math.prod(checked_shape(entry.shape)) * _ENCODINGS[entry.code].stored.itemsize
+    # The axis of a complex128's parts may be one past the rank that a tensor can have.
+    checked_shape(entry.shape[:-1] if entry.shape[-1:] == (2,) else entry.shape)
+    end = start + math.prod(entry.shape) * _ENCODINGS[entry.code].stored.itemsize
     if entry.data_offsets != (start, end):
         raise InvalidArgumentError(f"its data should lie at {[start, end]}, not {shown(list(entry.data_offsets))}.")
     return end
@@ -142,6 +159,15 @@ def as_array(data: Array, entry: TensorEntry) -> Array:
     if encoding.dtype == BOOL and data.max(initial=0) > 1:
         raise InvalidArgumentError("bool data holds a byte that is neither 0 nor 1.")
     return np.asarray(encoding.widen(data.view(encoding.stored)), encoding.dtype).reshape(entry.shape)
+
+
+def from_pairs(array: Array) -> Array:
+    """The complex128 that was written as this array. One that cannot stand for any stays as it is."""
+    return (
+        array.view(COMPLEX128).reshape(array.shape[:-1])
+        if (array.dtype, array.shape[-1:]) == (FLOAT64, (2,))
+        else array
+    )
 
 
 def _take(source: Source, count: int) -> Array:

@@ -12,7 +12,8 @@ import msgspec
 from tapewire.wire.dtypes import DTypeName
 from tapewire.wire.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, shown
 
-VERSION = 1
+# Version 2 added the complex dtypes. A file that has none is written as version 1, which older releases open too.
+VERSION = 2
 _VERSION_KEY, _MANIFEST_KEY, _CHECKSUM_KEY = _KEYS = "tapewire.version", "tapewire.manifest", "tapewire.sha256"
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -86,7 +87,8 @@ def checksum(chunks: Iterable[bytes | memoryview]) -> str:
 
 def to_metadata(manifest: Manifest) -> dict[str, str]:
     text = msgspec.json.encode(manifest)
-    return {_VERSION_KEY: str(VERSION), _MANIFEST_KEY: text.decode(), _CHECKSUM_KEY: checksum([text])}
+    version = VERSION if any("complex" in record.dtype for record in manifest.tensors.values()) else 1
+    return {_VERSION_KEY: str(version), _MANIFEST_KEY: text.decode(), _CHECKSUM_KEY: checksum([text])}
 
 
 def from_metadata(metadata: Mapping[str, str]) -> Manifest | None:
@@ -94,7 +96,7 @@ def from_metadata(metadata: Mapping[str, str]) -> Manifest | None:
     if not any(key in metadata for key in _KEYS):
         return None
     version = metadata.get(_VERSION_KEY, "")
-    if version != str(VERSION):
+    if version not in map(str, range(1, VERSION + 1)):
         if not (version.isascii() and version.isdecimal() and len(version) < 9 and int(version) > VERSION):
             raise DataLossError(f"its format version is {shown(version)}, which is no version.")
         raise FailedPreconditionError(

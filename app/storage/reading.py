@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tapewire.app.storage import container
 from tapewire.app.storage.manifest import Manifest, TensorRecord, checksum, from_metadata
 from tapewire.wire import commands
-from tapewire.wire.dtypes import NAMES, Array
+from tapewire.wire.dtypes import NAMES, Array, checked_shape
 from tapewire.wire.errors import DataLossError, InvalidArgumentError, ResourceExhaustedError, TapewireError, shown
 from tapewire.wire.json.parsing import parse
 
@@ -78,6 +78,9 @@ def _read_tensor(source: container.Source, entry: container.TensorEntry, record:
     if record and checksum([data.data]) != record.sha256:
         raise DataLossError("its data does not match its checksum.")
     array = container.as_array(data, entry)
+    if record and record.dtype == "complex128":
+        array = container.from_pairs(array)
+    checked_shape(array.shape)
     if record and (NAMES[array.dtype], array.shape, array.nbytes) != (record.dtype, record.shape, data.nbytes):
         raise DataLossError("its dtype or shape is not the one in the manifest.")
     return array

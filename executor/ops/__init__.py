@@ -6,8 +6,10 @@ from tapewire.executor.ops.arrays import building, indexing, scattering, sorting
 from tapewire.executor.ops.math import (
     bits,
     broadcasting,
+    complex_parts,
     decompositions,
     einsum,
+    fourier,
     linalg,
     masking,
     matmul,

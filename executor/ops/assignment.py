@@ -9,8 +9,9 @@ from typing import Any
 from tapewire.executor.ops.notation import Operand, constant, op, packed, require_even, subscript_of
 from tapewire.executor.ops.shapes import replaced
 from tapewire.executor.ops.subscripts import Selection, selection
-from tapewire.wire.dtypes import Shape
+from tapewire.wire.dtypes import Shape, complex_dtype
 from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.json.literals import holds_complex
 
 
 def assigned(x: Any, index: Any, value: Any) -> Any:
@@ -40,10 +41,12 @@ def _in_shape(x: Any, shape: Shape) -> Any:
 
 
 def _like(x: Any, value: Any) -> Any:
-    """A float tensor keeps its dtype. Any other is promoted by a float tensor, where NumPy would cut that short."""
+    """A float tensor keeps its precision. Where NumPy would cut a fraction or an imaginary part, x is promoted."""
+    is_complex = value._spec.is_complex if isinstance(value, Operand) else holds_complex(value)
+    dtype = complex_dtype(x.dtype) if is_complex else x.dtype
     if isinstance(value, Operand):
-        return value.astype(x.dtype) if x.dtype.kind == "f" and value.dtype != x.dtype else value
-    return constant(x, "Identity", value if isinstance(value, dict) else {"value": value, "dtype": x.dtype.name})
+        return value.astype(dtype) if x._spec.is_float and value.dtype != dtype else value
+    return constant(x, "Identity", value if isinstance(value, dict) else {"value": value, "dtype": dtype.name})
 
 
 def _spread(value: Any, shape: Shape) -> Any:

@@ -8,13 +8,14 @@ import msgspec
 import numpy as np
 
 from tapewire.executor.ops.attrs import REQUIRED
+from tapewire.executor.ops.complex_operands import complex_form
 from tapewire.executor.ops.parallel import UNMAPPED, bind_mapped
 from tapewire.executor.ops.record import OPS, BoundOp, OpDef, Role
 from tapewire.executor.ops.spec import Spec, parallel, spec_of
 from tapewire.wire.commands import Literal
-from tapewire.wire.dtypes import BOOL, INT64, Array, DType
+from tapewire.wire.dtypes import BOOL, INT64, Array, DType, complex_dtype
 from tapewire.wire.errors import InvalidArgumentError, NotFoundError, TapewireError, located, shown, suggestion
-from tapewire.wire.json.literals import read_literal
+from tapewire.wire.json.literals import is_complex, read_literal
 from tapewire.wire.json.parsing import as_literal
 
 _CACHE_ENTRIES = 12_288
@@ -63,7 +64,7 @@ def cached_binding(name: str, operands: Sequence[Any], attrs: Mapping[str, Any] 
         kind = type(operand)
         if kind is Spec or ((kind is float or kind is int) and operand and operand == operand):
             continue
-        if kind not in (float, int, bool):
+        if kind not in (float, int, bool, complex):
             return []
         is_ambiguous = True  # 0.0 == -0.0 and 1 == True, and a NaN equals nothing
     if is_ambiguous:
@@ -112,6 +113,8 @@ def _bind(op: OpDef, operands: Sequence[Any], raw_attrs: Mapping[str, Any]) -> B
     roles = op.roles(len(operands))
     values = _read_literals(roles, operands)
     given = [x if isinstance(x, Spec) else spec_of(x) for x in values]
+    if any(x.is_complex for x in given):
+        op = complex_form(op, given)
     inputs = _promote(op, roles, given)
     attrs = check_attrs(op, raw_attrs, inputs[0].rank if inputs else 0)
     # Calls that differ only in their literals share one bound op, and so its kernel and its rules.
@@ -180,10 +183,10 @@ def _read_literals(roles: list[tuple[str, Role]], operands: Sequence[Any]) -> li
 
 
 def read_near(literal: Literal, neighbour: DType | None) -> Array:
-    """An untyped literal takes its neighbour's dtype where its values fit."""
+    """An untyped literal takes its neighbour's dtype where its values fit. A complex one takes its precision."""
     if neighbour is not None and neighbour != BOOL:
         try:
-            return read_literal(literal, neighbour)
+            return read_literal(literal, complex_dtype(neighbour) if is_complex(literal) else neighbour)
         except InvalidArgumentError:
             pass
     return read_literal(literal)

@@ -10,9 +10,9 @@ import numpy as np
 
 from tapewire.executor.ops.spec import Spec
 from tapewire.executor.ops.subscripts import Subscript, as_operand, checked, is_lookup, selection
-from tapewire.wire.dtypes import BOOL, INT64, Array, DType, Shape
+from tapewire.wire.dtypes import BOOL, INT64, Array, DType, Shape, complex_dtype
 from tapewire.wire.errors import InvalidArgumentError, shown
-from tapewire.wire.json.literals import read_value
+from tapewire.wire.json.literals import holds_complex, read_value
 
 
 def _binary(name: str) -> tuple[Any, Any]:
@@ -170,11 +170,21 @@ def with_floats_kept(operands: Sequence[Any]) -> Sequence[Any]:
     tensors = [x for x in operands if isinstance(x, Operand)]
     if not tensors or any(x._spec.is_float for x in tensors):
         return operands
-    return [{"value": x, "dtype": "float64"} if _has_float(x) else x for x in operands]
+    return [{"value": x, "dtype": "float64"} if _has_float(x) and not holds_complex(x) else x for x in operands]
 
 
 def _has_float(value: Any) -> bool:
     return any(map(_has_float, value)) if isinstance(value, list | tuple) else isinstance(value, float)
+
+
+def conjugated(x: Any) -> Any:
+    """It issues no op for a real tensor."""
+    return op("Conj", x) if x._spec.is_complex else x
+
+
+def real_part(x: Any) -> Any:
+    """It issues no op for a real tensor."""
+    return op("Real", x) if x._spec.is_complex else x
 
 
 def matmul(a: Any, b: Any) -> Any:
@@ -197,7 +207,8 @@ def _beside(tensor: Any, literal: Any) -> Any:
     if not isinstance(tensor, Operand):
         raise InvalidArgumentError("@: at least one side must be a tensor, to say where the op runs.")
     if isinstance(literal, list | tuple) and tensor._spec.is_float:
-        literal = {"value": literal, "dtype": tensor._spec.dtype_name}
+        dtype = complex_dtype(tensor.dtype) if holds_complex(literal) else tensor.dtype
+        literal = {"value": literal, "dtype": dtype.name}
     return constant(tensor, "Identity", literal)
 
 
@@ -205,6 +216,13 @@ def _reshaped(x: Any, shape: list[Any]) -> Any:
     if shape.count(None) > 1:
         require_even(x, "the size of more than one axis")
     return x.reshape([-1 if size is None else size for size in shape])
+
+
+def resized(x: Any, length: int) -> Any:
+    """Its last axis cut to this length, or padded with zeros."""
+    if length > x.shape[-1]:
+        return op("Pad", x, paddings=[*[(0, 0)] * (x.ndim - 1), (0, length - x.shape[-1])])
+    return x if length == x.shape[-1] else x[..., :length]
 
 
 def by_rows(function: Callable[[Any], Any], x: Any, axes: tuple[int, ...]) -> Any:

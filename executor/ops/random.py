@@ -48,7 +48,7 @@ def split_key(key: Any, count: int) -> Any:
 
 def _infer(key: Spec, shape: Shape, dtype: DType, **_: Any) -> Spec:
     if dtype.kind != "f":
-        raise InvalidArgumentError(f"the attribute 'dtype' must be a float dtype, but it is {dtype}.")
+        raise InvalidArgumentError(f"the attribute 'dtype' must be a real float dtype, but it is {dtype}.")
     return spec(dtype, shape)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tapewire.executor.ops.attrs import Attr
 from tapewire.executor.ops.spec import Spec
 from tapewire.executor.overhead import Footprint
-from tapewire.wire.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, Array, DType
+from tapewire.wire.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, Array, DType, with_precision
 from tapewire.wire.errors import InvalidArgumentError
 
 # Called as `kernel(*inputs)` or `kernel(*inputs, out=array)`, and returns its result; with several
@@ -24,6 +24,8 @@ DEVICE = "cpu"
 # Costs are rough nanoseconds. Below this one, a hop to a thread would take longer than the work.
 INLINE_COST = 200_000
 _CALL_COST = 1_000
+# Ops declare what real numbers take. Complex ones take about this many times as long, and twice the temporaries.
+_COMPLEX_COST = 8
 # With its kernel, its gradient rule and the bindings that lead to it.
 _BOUND_OP_BYTES = 1600
 
@@ -65,7 +67,12 @@ def floats(dtype: DType) -> DType:
 
 
 def fractions(dtype: DType) -> DType:
-    return dtype if dtype.kind == "f" else FLOAT64
+    return dtype if dtype.kind in "fc" else FLOAT64
+
+
+def double(dtype: DType) -> DType:
+    """float64, or complex128 for what is complex."""
+    return with_precision(dtype, FLOAT64)
 
 
 def booleans(dtype: DType) -> DType:
@@ -161,12 +168,14 @@ class BoundOp:
         self.inputs = tuple(inputs)
         inferred = op.infer(*inputs, **attrs)
         self.outputs: tuple[Spec, ...] = (inferred,) if isinstance(inferred, Spec) else tuple(inferred)
-        self.cost = _CALL_COST + op.cost(self)
+        self.is_complex = not op.runs_graphs and any(spec.is_complex for spec in self.inputs + self.outputs)
+        self.cost = _CALL_COST + op.cost(self) * (_COMPLEX_COST if self.is_complex else 1)
         self.may_fail = op.may_fail if isinstance(op.may_fail, bool) else op.may_fail(self)
         # Small enough to run where it is submitted, with no buffer and no queue.
         large = any(spec.large for spec in self.inputs + self.outputs)
         self.quick = self.cost < INLINE_COST and not large and not op.runs_graphs
         self.temporaries = 0 if self.quick or op.runs_graphs or op.view else int(op.temporaries(self))
+        self.temporaries *= 1 + self.is_complex
         # (input, output) pairs that may share one array.
         self.overwrites = tuple(
             (i, k)

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 
-from tapewire.wire.dtypes import NAMES, Array, DType, DTypeName, Shape, checked_shape
+from tapewire.wire.dtypes import NAMES, Array, DType, DTypeName, Shape, checked_shape, complex_dtype
 from tapewire.wire.errors import InvalidArgumentError
 
 # Smaller tensors are plain immutable arrays; from here on they live in counted, pooled buffers.
@@ -20,7 +20,7 @@ class Spec:
 
     __slots__ = (
         *("__weakref__", "dtype", "dtype_name", "is_float", "large", "nbytes", "rank", "shape", "shards", "size"),
-        *("shard_shapes", "stored_shape", "uneven"),
+        *("is_complex", "shard_shapes", "stored_shape", "uneven"),
     )
 
     def __init__(self, dtype: DType, shape: Shape, shards: tuple["Spec", ...] = ()) -> None:
@@ -38,7 +38,9 @@ class Spec:
             self.shard_shapes = [shard.shape for shard in shards]
         self.nbytes = stored * dtype.itemsize
         self.large = self.nbytes >= LARGE_BYTES
-        self.is_float = dtype.kind == "f"
+        # Floating point, whether real or complex: what can have a derivative.
+        self.is_float = dtype.kind in "fc"
+        self.is_complex = dtype.kind == "c"
 
     def with_shape(self, shape: Sequence[int]) -> "Spec":
         """Always ordinary."""
@@ -90,6 +92,12 @@ def parallel(shards: Sequence[Spec]) -> Spec:
             )
     with _interning:
         return _interned.get(key) or _interned.setdefault(key, Spec(first.dtype, first.shape, key))
+
+
+def derivative_spec(target: Spec, *sources: Spec) -> Spec:
+    """Of a Jacobian, or a block of a Hessian. It has the last source's dtype, made complex if the target is."""
+    dtype = complex_dtype(sources[-1].dtype) if target.is_complex else sources[-1].dtype
+    return spec(dtype, sum((x.shape for x in sources), target.shape))
 
 
 def spec_of(array: Array) -> Spec:

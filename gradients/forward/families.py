@@ -79,11 +79,12 @@ def _total(terms: Iterable[Tangent], like: Spec) -> Tangents:
 
 @pushed.register
 def _elementwise(pattern: Elementwise, step: PathStep, ts: Tangents) -> Tangents:
-    """Its Jacobians are diagonal, so each gradient rule is a tangent rule too."""
+    """Its Jacobians are diagonal, so each gradient rule is a tangent rule too. A rule of its own gets one tangent."""
     sloped = pattern.hazard(step.bound, step.literals)
 
     def term(i: int, t: Tangent) -> Tangent:
-        value, mask = (_own(step, ts) or [step.partial(i, t.value)])[0], t.mask
+        alone = [t if j == i else None for j in range(len(ts))]
+        value, mask = (_own(step, alone) or [step.partial(i, t.value)])[0], t.mask
         assert value is not None
         if step.mode is Mode.MASKED and pattern.gate is not None:
             mask = both(mask, pattern.gate(step, i))

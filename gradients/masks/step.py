@@ -165,9 +165,9 @@ class PathStep:
         return self.bound_rule.partials(gs, kept, self.needs, request)
 
     def partial(self, i: int, g: Term) -> Any:
-        """What the rule gives input i alone."""
+        """g times the slope by input i, for forward mode: what the rule gives that input, with no conjugate."""
         kept = [Term(self.dispatcher, handle) for handle in self.kept]
-        return next(self.bound_rule.partials([g], kept, 1 << i))[1]
+        return next(BoundRule.partials(self.bound_rule, [g], kept, 1 << i))[1]
 
     def call(self, rule: Any, **given: Any) -> Any:
         """Runs a tangent rule."""

@@ -25,6 +25,7 @@ from tapewire.gradients.masks.patterns import (
 )
 from tapewire.gradients.masks.products import Contraction, convolution_labels, einsum_labels, matmul_labels
 from tapewire.gradients.masks.step import Hazard, PathStep, is_ordinary
+from tapewire.gradients.registry import real_value
 
 
 class Nested(Pattern):
@@ -46,7 +47,9 @@ class Nested(Pattern):
 @cached_in_notes
 def hazard_of(graph: Graph) -> Hazard:
     """The worst of its ops'."""
-    numbers = {slot: float(array) for slot, array in graph.constants.items() if array.ndim == 0}
+    numbers = {
+        slot: x for slot, array in graph.constants.items() if array.ndim == 0 and (x := real_value(array)) is not None
+    }
     hazards = (
         pattern_of(bound).hazard(bound, {i: numbers[slot] for i, slot in enumerate(reads) if slot in numbers})
         for bound, reads, _ in graph.steps
@@ -96,6 +99,8 @@ _assign(
     "Identity BroadcastTo Fill Neg Cast CheckNumerics AddN _After _Require _Ldexp _NanIfInfinite",
     Elementwise(Hazard.NONE),
 )
+_assign("Complex Real Imag Conj", Elementwise(Hazard.NONE))
+_assign("ComplexAbs", Elementwise())
 _assign("Abs Square Sin Cos Atan Tanh Sigmoid Softplus Erf Erfc Elu FloorMod", Elementwise())
 _assign("_TanhSlope _OneMinusSquare _LogCosh", Elementwise())
 _assign("Exp Expm1 Sinh Cosh", Elementwise(Hazard.OVERFLOW))
@@ -140,7 +145,7 @@ _assign(" ".join(name for name, record in OPS.items() if record.updates), Linear
 _assign("Max Min", Reduction(selects=True))
 _assign("Prod LogSumExp EuclideanNorm", Reduction())
 _assign("Softmax LogSoftmax", Batched(1))
-_assign("_Balance _Recenter", LinearByRows(1))
+_assign("_Balance _Recenter FFT IFFT RFFT IRFFT", LinearByRows(1))
 _assign("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits", Batched(1))
 _assign(
     "Cholesky MatrixInverse MatrixSolve MatrixTriangularSolve LogMatrixDeterminant _LogDeterminantSlope",
@@ -149,7 +154,7 @@ _assign(
 _assign("Qr MatrixPseudoInverse MatrixExponential", Batched(2, Hazard.POLE))
 _assign("MatrixDeterminant _Cofactors _CofactorsSlope", Batched(2))
 _assign("SelfAdjointEigV2 Svd", Spectral(2, Hazard.POLE))
-_assign("MatMul BatchMatMulV2", Contraction(matmul_labels))
+_assign("MatMul BatchMatMulV2 _ComplexBatchMatMul", Contraction(matmul_labels))
 _assign("Einsum", Contraction(einsum_labels))
 _assign("Conv2D Conv2DTranspose _Conv2DFilter", Contraction(convolution_labels))
 

@@ -3,8 +3,10 @@
 from tapewire.gradients.rules import (  # noqa: F401
     arrays,
     broadcasting,
+    complex_numbers,
     decompositions,
     einsum,
+    fourier,
     graph_tangents,
     graphs,
     images,

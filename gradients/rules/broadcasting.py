@@ -14,7 +14,7 @@ def _pow_base(g: Term, x: Term, y: Term) -> Any:
     exponent = literal_value(y.handle)
     if exponent == 2:
         return g * x * 2
-    if exponent is None or abs(exponent) < 1:
+    if (exponent is None or abs(exponent) < 1) and not x._spec.is_complex:
         x = op("SelectV2", (y > 0) & (y < 1), unless_overflowed(x), x)
     return g * (y * x ** (y - 1) if exponent else op("_Monomial", x, y - 1, y))
 

@@ -1,12 +1,12 @@
-"""Rules of the factorisations and solves."""
+"""Rules of the factorisations and solves. A flip takes the conjugate transpose, so they serve complex matrices too."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from tapewire.executor.ops.notation import op
+from tapewire.executor.ops.notation import conjugated, op
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.dispatcher import Term
-from tapewire.gradients.registry import define, define_tangent
+from tapewire.gradients.registry import define, define_complex, define_tangent
 
 
 def product(a: Term, b: Term, flip_a: bool = False, flip_b: bool = False) -> Any:
@@ -17,12 +17,16 @@ def transposed(x: Term) -> Any:
     return op("Transpose", x, perm=[*range(x.ndim - 2), -1, -2])
 
 
+def adjoint_of(x: Term) -> Any:
+    return conjugated(transposed(x))
+
+
 def _cholesky(g: Term, out: Term) -> Any:
-    """The input stands for a symmetric matrix, so its gradient is symmetric too."""
+    """The input stands for a Hermitian matrix, so its gradient is Hermitian too."""
     middle = op("_Triangle", product(out, g, flip_a=True), lower=True, diagonal=0.5)
     half = op("MatrixTriangularSolve", out, middle, adjoint=True)
-    whole = op("MatrixTriangularSolve", out, transposed(half), adjoint=True)
-    return (whole + transposed(whole)) * 0.5
+    whole = op("MatrixTriangularSolve", out, adjoint_of(half), adjoint=True)
+    return (whole + adjoint_of(whole)) * 0.5
 
 
 def _inverse(g: Term, out: Term, adjoint: bool) -> Any:
@@ -45,10 +49,16 @@ def _log_determinant(gs: Sequence[Term | None], x: Term) -> Any:
     return None if gs[1] is None else gs[1].reshape(*gs[1].shape, 1, 1) * op("_LogDeterminantSlope", x)
 
 
+def _complex_log_determinant(gs: Sequence[Any], x: Term, out: Term) -> Any:
+    """The sign turns with the imaginary part of the logarithm."""
+    by_turn = 0 if gs[0] is None else op("Imag", gs[0] * op("Conj", out))
+    return _log_determinant([None, op("Complex", 0 if gs[1] is None else gs[1], by_turn)], x)
+
+
 def _cholesky_tangent(t: Term, out: Term) -> Any:
-    """As in the gradient, the tangent counts by its symmetric part."""
-    half = op("MatrixTriangularSolve", out, (t + transposed(t)) * 0.5)
-    return product(out, op("_Triangle", op("MatrixTriangularSolve", out, transposed(half)), lower=True, diagonal=0.5))
+    """As in the gradient, the tangent counts by its Hermitian part."""
+    half = op("MatrixTriangularSolve", out, (t + adjoint_of(t)) * 0.5)
+    return product(out, op("_Triangle", op("MatrixTriangularSolve", out, adjoint_of(half)), lower=True, diagonal=0.5))
 
 
 def _solve_tangent(ts: Sequence[Term | None], x: Term, out: Term, bound: BoundOp) -> Any:
@@ -67,6 +77,7 @@ define("MatrixSolve", _solve)
 define("MatrixTriangularSolve", _solve)
 define("LogMatrixDeterminant", _log_determinant)
 
+define_complex("LogMatrixDeterminant", _complex_log_determinant)
 define("_LogDeterminantSlope", lambda g, out: _inverse(g, out, True))
 define("_Triangle", lambda g, bound: op("_Triangle", g, **bound.attrs))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tapewire.executor.ops.notation import op
+from tapewire.executor.ops.notation import op, real_part
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.dispatcher import Term
 from tapewire.gradients.registry import define, define_tangent
@@ -71,7 +71,7 @@ define("Relu", lambda g, out: op("ReluGrad", g, out))
 define("Relu6", lambda g, out: op("SelectV2", (out > 0) & (out < 6), g, 0))
 define("Elu", lambda g, x: g * op("Exp", op("SelectV2", x > 0, 0, x)))
 define("LeakyRelu", lambda g, x, bound: op("SelectV2", x > 0, g, op("_Weighted", g, bound.attrs["alpha"])))
-define("Cast", lambda g, bound: g.astype(bound.inputs[0].dtype))
+define("Cast", lambda g, bound: (g if bound.inputs[0].is_complex else real_part(g)).astype(bound.inputs[0].dtype))
 define_tangent("Cast", lambda t, bound: t.astype(bound.outputs[0].dtype))
 
 define("_Polynomial", _polynomial)

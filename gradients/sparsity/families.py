@@ -103,6 +103,11 @@ def sums_to_last_axis(x: Operands) -> Nodes:
     return x.graph.reduced(x.nodes[0], range(x.nodes[0].ndim - 1)).reshape(-1)
 
 
+def mixes_rows(x: Operands) -> Nodes:
+    """Each result depends linearly on the whole of its row."""
+    return x.graph.reduced(x.nodes[0], [-1])
+
+
 def accumulates(x: Operands) -> Nodes:
     """Each result links to the one before, so the graph is no larger than the tensor."""
     attrs, result = x.bound.attrs, x.graph.new(x.nodes[0].shape)

@@ -13,7 +13,7 @@ def _assign(names: str, rule: Rule) -> None:
 
 
 _assign("AddV2 Sub AddN BiasAdd Neg Cast BroadcastTo Fill _Masked _NanIfInfinite _Ldexp", families.piecewise_linear)
-_assign("_AlreadyMasked", families.piecewise_linear)
+_assign("_AlreadyMasked Complex Real Imag Conj", families.piecewise_linear)
 _assign("Abs Relu Relu6 LeakyRelu Maximum Minimum ClipByValue SelectV2 FloorMod", families.piecewise_linear)
 _assign("Mul _Weighted", families.with_couples((0, 1)))
 _assign("RealDiv DivNoNan Xlogy", families.with_couples((0, 1), (1, 1)))
@@ -33,8 +33,9 @@ _assign("Sum Mean Max Min", families.sums)
 _assign("Prod LogSumExp EuclideanNorm", families.reduces)
 _assign("BiasAddGrad", families.sums_to_last_axis)
 _assign("Cumsum", families.accumulates)
+_assign("FFT IFFT RFFT IRFFT", families.mixes_rows)
 
-_assign("MatMul BatchMatMulV2", families.contracts(families.matmul_equation))
+_assign("MatMul BatchMatMulV2 _ComplexBatchMatMul", families.contracts(families.matmul_equation))
 _assign("Einsum", families.contracts(lambda bound: bound.attrs["equation"]))
 _assign("Softmax LogSoftmax _Balance _Recenter", families.batched(1))
 _assign("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits", families.batched(1))

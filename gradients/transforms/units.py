@@ -21,7 +21,7 @@ _MOST_UNITS, _MOST_STEPS = 32, 600
 _ZERO_FROM = {
     **dict.fromkeys(["Mul", "MatMul", "BatchMatMulV2", "_Weighted"], (0, 1)),
     **dict.fromkeys(["RealDiv", "Neg", "Sum", "Cast", "_Masked", "ReluGrad", "Slice", "StridedSlice"], (0,)),
-    **dict.fromkeys(["Reshape", "ExpandDims", "Squeeze", "Transpose", "BroadcastTo"], (0,)),
+    **dict.fromkeys(["Reshape", "ExpandDims", "Squeeze", "Transpose", "BroadcastTo", "Real", "Imag", "Conj"], (0,)),
 }
 _PICKS = frozenset(["Slice", "StridedSlice", "Unpack", "Split", "Reshape", "ExpandDims", "Squeeze", "Transpose"])
 

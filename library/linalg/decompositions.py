@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from tapewire.executor.ops.math.reductions import reduced_shape
-from tapewire.executor.ops.notation import op
+from tapewire.executor.ops.notation import conjugated, op
 from tapewire.library.linalg.solving import transposed
-from tapewire.library.operands import Axes, axes_in, choice, flag, number, positions, real, reals, select
+from tapewire.library.operands import Axes, axes_in, choice, flag, inexact, number, positions, reals, select
+from tapewire.library.reductions import euclidean_norm
 from tapewire.library.registry import subject
-from tapewire.wire.dtypes import FLOAT64, DType
+from tapewire.wire.dtypes import FLOAT64, DType, real_dtype
 from tapewire.wire.errors import InvalidArgumentError, shown
 
 linalg = subject("Linear algebra")
@@ -18,15 +19,15 @@ linalg = subject("Linear algebra")
 
 @linalg
 def eigh(a: Any, UPLO: str = "L") -> tuple[Any, Any]:
-    """A symmetric matrix's eigenvalues, rising, and its eigenvectors as columns. It reads the lower triangle."""
-    a = real(a)
-    values, vectors = op("SelfAdjointEigV2", a if choice(UPLO, "UPLO", "L", "U") == "L" else transposed(a))
+    """A symmetric or Hermitian matrix's rising eigenvalues, and eigenvectors as columns. It reads one triangle."""
+    (a,) = inexact(a)
+    values, vectors = op("SelfAdjointEigV2", a if choice(UPLO, "UPLO", "L", "U") == "L" else conjugated(transposed(a)))
     return values, vectors
 
 
 @linalg
 def eigvalsh(a: Any, UPLO: str = "L") -> Any:
-    """A symmetric matrix's eigenvalues, rising."""
+    """A symmetric or Hermitian matrix's eigenvalues, rising."""
     return eigh(a, UPLO)[0]
 
 
@@ -55,7 +56,7 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
         return values
     if flag(full_matrices, "full_matrices"):
         left, right = _completed(left), _completed(right)
-    return left, values, transposed(right)
+    return left, values, conjugated(transposed(right))
 
 
 def _above_noise(a: Any, values: Any, rtol: Any, dtype: DType) -> Any:
@@ -67,21 +68,21 @@ def _above_noise(a: Any, values: Any, rtol: Any, dtype: DType) -> Any:
 @linalg
 def matrix_rank(a: Any, rtol: Any = None) -> Any:
     """How many singular values exceed rtol times the largest: by default the longer side times the dtype's epsilon."""
-    a = real(a)
+    (a,) = inexact(a)
     return op("Sum", _above_noise(a, op("Svd", a)[0], rtol, a.dtype), axis=-1)
 
 
 @linalg
 def pinv(a: Any, rtol: Any = None) -> Any:
     """The Moore-Penrose inverse. The singular values that matrix_rank does not count are taken as 0."""
-    a = real(a)
+    (a,) = inexact(a)
     direct = op("MatrixPseudoInverse", a)
     if rtol is None and np.finfo(a.dtype).bits == 64:
         return direct
     values, left, right = op("Svd", a)
     kept = _above_noise(a, values, rtol, a.dtype)
     inverses = select(kept, 1 / select(kept, values, 1), 0)
-    cut = (right * inverses[..., None, :]) @ transposed(op("Conj", left) if a.dtype.kind == "c" else left)
+    cut = (right * inverses[..., None, :]) @ transposed(conjugated(left))
     # The op has a threshold of its own. Where that agrees it is preferred, for its derivative at repeated values.
     agrees = op("All", kept == _above_noise(a, values, None, FLOAT64), axis=-1)
     return select(agrees[..., None, None], direct, cut)
@@ -104,9 +105,9 @@ def _vector_norm(x: Any, order: float, axis: int) -> Any:
     """With the axis kept, as in `_matrix_norm`."""
     kept = {"axis": axis, "keep_dims": True}
     if order == 2:
-        return op("EuclideanNorm", x, **kept)
+        return euclidean_norm(x, [axis], True)
     if order in (0, 1) or not x.shape[axis]:
-        return op("Sum", abs(x) if order else (x != 0).astype(x.dtype), **kept)
+        return op("Sum", abs(x) if order else (x != 0).astype(real_dtype(x.dtype)), **kept)
     extreme = op("Max" if order > 0 else "Min", abs(x), **kept)
     if math.isinf(order):
         return extreme
@@ -128,11 +129,11 @@ def _matrix_norm(x: Any, order: float | str, axes: list[int]) -> Any:
 @linalg
 def norm(x: Any, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Any:
     """The root of the sum of squares, whose slope at 0 is 0; or another of NumPy's norms of a vector or a matrix."""
-    x = real(x)
+    (x,) = inexact(x)
     axes, keeps = axes_in(x.ndim, axis), flag(keepdims, "keepdims")
     order = ord if ord is None or isinstance(ord, str) else number(ord, "ord")
     if order is None or (order == "fro" and len(axes) == 2):
-        return op("EuclideanNorm", x, axis=axes, keep_dims=keeps)
+        return euclidean_norm(x, axes, keeps)
     if len(axes) == 1 and not isinstance(order, str):
         found = _vector_norm(x, order, axes[0])
     elif len(set(axes)) == 2 == len(axes):

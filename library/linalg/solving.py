@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tapewire.executor.ops.notation import op
-from tapewire.library.operands import flag, integer, offsets, real, reals, require_rank, select, tensor
+from tapewire.executor.ops.notation import conjugated, op
+from tapewire.library.operands import flag, inexact, integer, offsets, require_rank, select, tensor
 from tapewire.library.registry import subject
 from tapewire.wire.errors import InvalidArgumentError, shown
 
@@ -14,7 +14,7 @@ linalg = subject("Linear algebra")
 
 def _by_columns(solver: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     """As in NumPy, only a right side of rank 1 is a vector."""
-    a, b = reals(a, b)
+    a, b = inexact(a, b)
     return solver(a, b[:, None])[..., 0] if b.ndim == 1 else solver(a, b)
 
 
@@ -26,14 +26,15 @@ def solve(a: Any, b: Any) -> Any:
 
 @linalg
 def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False) -> Any:
-    """solve, reading only a's upper triangle, or its lower. With trans=1, a is transposed."""
+    """solve, reading only a's upper triangle, or its lower. With trans=1, a is transposed; with 2, conjugated too."""
     if (trans := trans if isinstance(trans, str) else integer(trans, "trans")) not in (0, 1, 2, "N", "T", "C"):
-        raise InvalidArgumentError(f"trans must be 0 or 1, or 'N' or 'T', but it is {shown(trans)}.")
+        raise InvalidArgumentError(f"trans must be 0 or 1 or 2, or 'N' or 'T' or 'C', but it is {shown(trans)}.")
 
     def solver(a: Any, b: Any) -> Any:
         require_rank(a, "the matrix", 2)
         if flag(unit_diagonal, "unit_diagonal"):
             a = select(offsets(a, *a.shape[-2:]) == 0, 1, a)
+        a = conjugated(a) if trans in (1, "T") else a  # the op's flag conjugates it again
         return op("MatrixTriangularSolve", a, b, lower=flag(lower, "lower"), adjoint=trans not in (0, "N"))
 
     return _by_columns(solver, a, b)
@@ -41,15 +42,15 @@ def solve_triangular(a: Any, b: Any, trans: int | str = 0, lower: bool = False, 
 
 @linalg
 def cholesky(a: Any, upper: bool = False) -> Any:
-    """The lower triangle L with L @ L.T = a, or its transpose. It is NaN unless a is positive definite."""
+    """The lower triangle L with L @ conj(L).T = a, or conj(L).T. It is NaN unless a is positive definite."""
     if flag(upper, "upper"):
-        return transposed(op("Cholesky", transposed(real(a))))
+        return transposed(op("Cholesky", transposed(*inexact(a))))
     return op("Cholesky", a)
 
 
 @linalg
 def cho_solve(L: Any, b: Any) -> Any:
-    """solve(L @ L.T, b), given the lower triangle L from cholesky."""
+    """solve(L @ conj(L).T, b), given the lower triangle L from cholesky."""
 
     def solver(factor: Any, b: Any) -> Any:
         return op("MatrixTriangularSolve", factor, op("MatrixTriangularSolve", factor, b), adjoint=True)
@@ -69,7 +70,7 @@ def lstsq(a: Any, b: Any) -> Any:
         # A product with an inverse loses digits that a solver would keep. One correction gets them back.
         return rough + inverse @ (b - a @ rough)
 
-    require_rank(reals(a, b)[1], "b", 1)
+    require_rank(inexact(a, b)[1], "b", 1)
     return _by_columns(solver, a, b)
 
 
@@ -94,8 +95,10 @@ def slogdet(a: Any) -> tuple[Any, Any]:
 
 @linalg
 def logdet(a: Any) -> Any:
-    """log(det(a)), without overflow. It is NaN where the determinant is negative."""
+    """log(det(a)), without overflow. It is NaN where a real determinant is negative."""
     sign, size = slogdet(a)
+    if sign._spec.is_complex:
+        return op("Complex", size, op("Angle", sign))
     return size * select(sign < 0, math.nan, op("OnesLike", size))
 
 

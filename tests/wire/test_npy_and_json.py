@@ -28,7 +28,7 @@ def test_npy_in_any_order_and_endianness(caller, dtype, shape):
 def test_npy_refusals_name_the_cause(http):
     caller = Caller(http, memory_limit_bytes=100_000)
     problem(upload(caller, np.ones(2), np.savez), "INVALID_ARGUMENT", ".npz")
-    problem(upload(caller, np.ones(2, complex)), "INVALID_ARGUMENT", "complex128")
+    problem(upload(caller, np.ones(2, "datetime64[s]")), "INVALID_ARGUMENT", "datetime64")
     problem(upload(caller, np.array([2**63], np.uint64)), "INVALID_ARGUMENT", "int64")
     problem(upload(caller, np.ones(2), columns="1"), "INVALID_ARGUMENT", "?columns=")
     problem(upload(caller, np.ones(20_000, np.uint8), dtype="float64"), "RESOURCE_EXHAUSTED", "160000")

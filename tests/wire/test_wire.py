@@ -16,7 +16,7 @@ from tapewire.wire.dtypes import DTYPES
 from tapewire.wire.errors import InvalidArgumentError
 from tapewire.wire.json.encoding import JsonWriter
 from tapewire.wire.json.literals import read_literal
-from tapewire.wire.json.parsing import parse
+from tapewire.wire.json.parsing import as_literal, parse
 
 
 def written(array, **options):
@@ -27,9 +27,11 @@ def written(array, **options):
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(arrays(sampled_from(list(DTYPES.values())), array_shapes(min_dims=0, max_dims=3)))
 def test_json_round_trips_every_value(array):
-    found = read_literal(parse(written(array), Literal), array.dtype)
-    assert np.array_equal(found, array, equal_nan=True)
-    assert np.array_equal(np.signbit(found[found == 0]), np.signbit(array[array == 0]))
+    literal = parse(written(array), Literal)
+    found = read_literal(as_literal(literal.value), array.dtype)
+    for ours, theirs in ((found.real, array.real), (found.imag, array.imag)):
+        assert np.array_equal(ours, theirs, equal_nan=True)
+        assert np.array_equal(np.signbit(ours[ours == 0]), np.signbit(theirs[theirs == 0]))
 
 
 @pytest.mark.parametrize("shape", [(50_000,), (3, 20_000), (9_000, 2, 3), (20_000, 0)])

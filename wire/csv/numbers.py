@@ -102,7 +102,7 @@ class NumberReader:
 
     def __init__(self, dtype: DType | None, given_mark: str | None, separator: str) -> None:
         self._dtype = dtype
-        self._whole = dtype is not None and dtype.kind != "f"
+        self._whole = dtype is not None and dtype.kind not in "fc"
         self._given = given_mark
         self._separator = separator
         # The decimal mark of a file that gives no sign of another.

@@ -71,7 +71,7 @@ class Table(NamedTuple):
 
 
 def read_csv(data: memoryview, options: CsvOptions, dtype: DType | None, memory_limit: int) -> Table:
-    if options.missing == "nan" and dtype is not None and dtype.kind != "f":
+    if options.missing == "nan" and dtype is not None and dtype.kind not in "fc":
         raise InvalidArgumentError(f"?missing=nan needs a float dtype, as {dtype} has no NaN; give ?missing=drop.")
     encoding = encoding_of(data)
     require_room_for_rows(data, encoding, memory_limit)

@@ -14,6 +14,11 @@ _CHUNK_ELEMENTS = 8192
 
 def csv_chunks(array: Array) -> Iterator[bytes]:
     """A vector is one column. Refuses now, before a reply has begun, what has no rows and columns."""
+    if array.dtype.kind == "c":
+        raise InvalidArgumentError(
+            f"CSV holds real numbers, but the tensor is {array.dtype}; read its Real and its Imag, or accept "
+            "application/x-npy or JSON."
+        )
     if array.ndim > 2:
         raise InvalidArgumentError(
             f"CSV holds rank 2 at most, but the tensor has the shape {list(array.shape)}; "

@@ -13,7 +13,7 @@ from tapewire.wire.replies import Fetched, Results
 
 _CHUNK_ELEMENTS = 16_384
 _CHUNK_RESULTS = 512
-_CHUNK_BYTES = 3 << 18  # a multiple of 3 and 8, so base64 chunks join without padding
+_CHUNK_BYTES = 3 << 18  # a multiple of 3 and 16, so base64 chunks join without padding
 # JSON escapes a NUL inside a string, so a bare one can only be this marker.
 _GAP = msgspec.Raw(b"\0")
 
@@ -55,18 +55,25 @@ class JsonWriter:
 
     def _encode_data(self, item: Any) -> Any:
         array = item.array if type(item) is Fetched else item
+        if self._use_base64:
+            fields = {"dtype": NAMES[array.dtype], "shape": array.shape, "base64": self._data(array)}
+        elif array.dtype.kind == "c":
+            fields = {"value": self._data(array.real), "imag": self._data(array.imag)}
+        elif type(item) is Fetched:
+            fields = {"value": self._data(array)}
+        else:
+            return self._data(array)
+        if type(item) is Fetched:
+            return {"id": item.info.id, "dtype": item.info.dtype, "shape": item.info.shape, **fields}
+        return fields
+
+    def _data(self, array: Array) -> Any:
         entries = array.size or _entries(array)
-        data: bytes | msgspec.Raw
         if entries <= self._room:
             self._room -= entries
-            data = b"".join(byte_chunks(array)) if self._use_base64 else self._lists(array)
-        else:
-            self._deferred.append(_base64_chunks(array) if self._use_base64 else self._list_chunks(array))
-            data = _GAP
-        if type(item) is Fetched:
-            info, field = item.info, "base64" if self._use_base64 else "value"
-            return {"id": info.id, "dtype": info.dtype, "shape": info.shape, field: data}
-        return {"dtype": NAMES[array.dtype], "shape": array.shape, "base64": data} if self._use_base64 else data
+            return b"".join(byte_chunks(array)) if self._use_base64 else self._lists(array)
+        self._deferred.append(_base64_chunks(array) if self._use_base64 else self._list_chunks(array))
+        return _GAP
 
     def _lists(self, array: Array) -> msgspec.Raw:
         text = msgspec.json.encode(array.tolist())

@@ -3,7 +3,7 @@
 import base64
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from itertools import chain
 from typing import Any, NoReturn
@@ -11,8 +11,20 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tapewire.wire.commands import Literal, is_id
-from tapewire.wire.dtypes import BOOL, DTYPES, FLOAT64, INT64, Array, DType, Shape, checked_shape
-from tapewire.wire.errors import InvalidArgumentError, shown
+from tapewire.wire.dtypes import (
+    BOOL,
+    COMPLEX128,
+    DTYPES,
+    FLOAT64,
+    INT64,
+    Array,
+    DType,
+    Shape,
+    checked_shape,
+    complex_dtype,
+    real_dtype,
+)
+from tapewire.wire.errors import InvalidArgumentError, located, shown
 from tapewire.wire.limits import LIMITS
 from tapewire.wire.pauses import RUN_LENGTH, in_runs, paced
 
@@ -48,6 +60,8 @@ def read_literal(literal: Literal, dtype: DType | None = None) -> Array:
     if literal.base64 is not None:
         if literal.value is not None:
             raise InvalidArgumentError("a literal takes 'value' or 'base64', but both came.")
+        if literal.imag is not None:
+            raise InvalidArgumentError("'imag' goes with 'value'; in 'base64', each element is its two parts in turn.")
         if literal.dtype is None or dtype is None:
             raise InvalidArgumentError("'base64' needs a 'dtype' to say how to read its bytes.")
         return read_bytes(_from_base64(literal.base64), dtype, shape, literal.order)
@@ -55,7 +69,7 @@ def read_literal(literal: Literal, dtype: DType | None = None) -> Array:
         if shape is not None and 0 in shape:  # Go writes an empty slice as null
             return np.empty(shape, dtype or FLOAT64)
         raise InvalidArgumentError(f"a literal needs 'value' or 'base64', but neither came. (null {_NULL}.)")
-    array = read_value(literal.value, dtype)
+    array = read_value(literal.value, dtype) if literal.imag is None else _from_parts(literal, dtype)
     if array.ndim > 1 and literal.order == "F":
         raise InvalidArgumentError(
             "'order' applies to flat data with a 'shape', but 'value' is nested; "
@@ -69,6 +83,32 @@ def read_literal(literal: Literal, dtype: DType | None = None) -> Array:
             f"but 'value' has the shape {list(array.shape)}."
         )
     return np.asarray(array.reshape(shape, order=literal.order), order="C")
+
+
+def _from_parts(literal: Literal, dtype: DType | None) -> Array:
+    whole = COMPLEX128 if dtype is None else complex_dtype(dtype)
+    parts = None if dtype is None else real_dtype(whole)
+    real = read_value(literal.value, parts)
+    with located("'imag'"):
+        imag = read_value(literal.imag, parts)
+    if real.shape != imag.shape:
+        raise InvalidArgumentError(
+            f"'value' has the shape {list(real.shape)}, but 'imag' has {list(imag.shape)}; they must match."
+        )
+    array = np.empty(real.shape, whole)
+    array.real, array.imag = real, imag  # `real + 1j * imag` would let an infinity in one part spoil the other
+    return convert(array, dtype or whole)
+
+
+def is_complex(literal: Literal) -> bool:
+    """Whether it is written with imaginary parts: in `imag`, or as Python's complex numbers."""
+    return literal.imag is not None or holds_complex(literal.value)
+
+
+def holds_complex(value: Any) -> bool:
+    if not isinstance(value, list | tuple):
+        return isinstance(value, complex | np.complexfloating)
+    return not _distinct(type, value) <= {int, float} and any(map(holds_complex, paced(value)))
 
 
 def is_boolean(value: Any) -> bool:
@@ -104,7 +144,9 @@ def read_value(value: Any, dtype: DType | None = None) -> Array:
     if not kinds <= {int, float}:
         flat = [_number(item, position, shape) for position, item in enumerate(paced(flat))]
         kinds = _distinct(type, flat)
-    if int in kinds and dtype is not None and dtype.kind == "i":
+    if complex in kinds:  # only Python code writes these
+        array = _array(flat, COMPLEX128)
+    elif int in kinds and dtype is not None and dtype.kind == "i":
         array = _integers(flat, shape, dtype, mixed=kinds != {int})
     else:
         array = _floats(flat, shape, exact=dtype is None and int in kinds)
@@ -119,23 +161,29 @@ def convert(array: Array, dtype: DType, refusal: Callable[[int, str], Exception]
     if array.dtype == dtype:
         return array
     with np.errstate(all="ignore"):
-        result = array.astype(dtype)
-        if dtype.kind == "f":
-            lost = np.isinf(result) & np.isfinite(array)
+        drops_imag = array.dtype.kind == "c" and dtype.kind != "c"
+        kept = array.real if drops_imag else array
+        result = kept.astype(dtype)
+        if dtype.kind in "fc":
+            lost = np.isinf(result) & np.isfinite(kept)
         else:
-            lost = result != array
-            if array.dtype.kind == "f":  # 2.0**63 compares equal to the int64 that it saturates to
-                lost |= array >= np.float64(2.0**63)
+            lost = result != kept
+            if kept.dtype.kind == "f":  # 2.0**63 compares equal to the int64 that it saturates to
+                lost |= kept >= np.float64(2.0**63)
+        if drops_imag:
+            lost |= array.imag != 0
     if lost.any():
         position = int(np.argmax(lost))
+        item = array.flat[position].item()
+        why = f"has an imaginary part, which {dtype} cannot hold" if drops_imag and item.imag else does_not_fit(dtype)
         if refusal is not None:
-            raise refusal(position, does_not_fit(dtype))
-        _refuse(array.flat[position].item(), position, array.shape, does_not_fit(dtype))
+            raise refusal(position, why)
+        _refuse(item, position, array.shape, why)
     return result
 
 
 def does_not_fit(dtype: DType) -> str:
-    if dtype.kind == "f":
+    if dtype.kind in "fc":
         return f"is beyond {dtype}, whose largest value is {np.finfo(dtype).max}"
     if dtype == BOOL:
         return "is not a bool, which is true, false, 1 or 0"
@@ -175,7 +223,7 @@ def _flatten(value: Any) -> tuple[list[Any], Shape]:
     return flat, shape
 
 
-def _distinct(key: Callable[[Any], Any], items: list[Any]) -> set[Any]:
+def _distinct(key: Callable[[Any], Any], items: Sequence[Any]) -> set[Any]:
     return set(map(key, items if len(items) <= RUN_LENGTH else paced(items)))
 
 
@@ -192,12 +240,12 @@ def _as_list(item: Any) -> Any:
     return item
 
 
-def _number(item: Any, position: int, shape: Shape) -> int | float:
+def _number(item: Any, position: int, shape: Shape) -> int | float | complex:
     if isinstance(item, bool):
         _refuse(item, position, shape, "is a boolean among numbers")
-    if isinstance(item, np.integer | np.floating):  # in a list that Python code made
-        return item.item()
-    if isinstance(item, int | float):
+    if isinstance(item, np.number):  # in a list that Python code made
+        item = item.item()
+    if isinstance(item, int | float | complex):
         return item
     if isinstance(item, str) and item.lower() in NON_FINITE:
         return NON_FINITE[item.lower()]

@@ -71,6 +71,8 @@ class LongBody:
                 if isinstance(value, Items):
                     with located(f"input {shown(name)}"):
                         inputs[name] = self._from_lists(value, Tensor())
+                elif isinstance(value, Members):
+                    inputs[name] = self._operand(value)
             fields["inputs"] = self._completed(inputs)
         return self._completed(fields)
 
@@ -110,7 +112,9 @@ class LongBody:
             fields["inputs"] = self._items(inputs, self._operand)
         value, encoded = fields.get("value"), fields.get("base64")
         name = None
-        if isinstance(value, Items) and encoded is None:
+        if fields.get("imag") is not None:
+            fields = self._with_arrays(fields)
+        elif isinstance(value, Items) and encoded is None:
             name = "value"
         elif isinstance(encoded, Atom) and self._text[encoded.start] == ord('"') and value is None:
             name = "base64"
@@ -172,10 +176,7 @@ class LongBody:
     def _operand(self, node: Node) -> Any:
         """Its dtype depends on the other operands, so it stays as lists unless float64 holds it whatever that is."""
         if isinstance(node, Members):
-            fields = self._fields(node)
-            if isinstance(fields.get("value"), Items):
-                fields["value"] = self._operand(fields["value"])
-            return self._completed(fields)
+            return self._completed(self._with_arrays(self._fields(node)))
         if isinstance(node, Items):
             with contextlib.suppress(InvalidArgumentError):
                 array = self._from_lists(node, Tensor())
@@ -184,6 +185,11 @@ class LongBody:
                     array.flags.writeable = False  # the command may be kept, and run again
                     return array
         return self._document(node)
+
+    def _with_arrays(self, literal: dict[str, Any]) -> dict[str, Any]:
+        return literal | {
+            name: self._operand(x) for name in ("value", "imag") if isinstance(x := literal.get(name), Items)
+        }
 
     def _claimed(self, form: bytes, span: JsonRun | Atom) -> bytes:
         text = form % self._text[span.start : span.end]

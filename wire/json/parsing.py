@@ -215,6 +215,6 @@ def _coerce_fields(value: dict[str, Any], struct: inspect.StructType, path: str)
             result[name] = _coerce(item, inspect.StrType(), place)
         elif name not in fields:
             raise InvalidArgumentError(f"there is no field {shown(place)}{suggestion(str(name), fields)}")
-        elif fields[name].required or not (item is None or (name != "value" and item == {})):
+        elif fields[name].required or not (item is None or (name != "value" and type(item) is dict and not item)):
             result[name] = _coerce(item, fields[name].type, place)
     return result

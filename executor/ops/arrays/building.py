@@ -48,6 +48,8 @@ def _infer_fill(value: Spec, shape: Shape) -> Spec:
 
 
 def _infer_range(start: float, limit: float, delta: float, dtype: DType) -> Spec:
+    if dtype.kind == "c":
+        raise InvalidArgumentError(f"the attribute 'dtype' must be real, but it is {dtype}; Cast the result.")
     if delta == 0 or (limit - start) * delta < 0:
         raise InvalidArgumentError(f"a 'delta' of {delta} never gets from {start} to {limit}.")
     if numbers(dtype).kind == "f":

@@ -41,7 +41,8 @@ def _all(*inputs: Any) -> Any:
 
 def _check_numerics(x: Array, message: str) -> Array:
     # The extremes show NaN and infinities without an array of flags.
-    if x.size and not (math.isfinite(x.min()) and math.isfinite(x.max())):
+    parts = (x.real, x.imag) if x.dtype.kind == "c" else (x,)
+    if x.size and not all(math.isfinite(part.min()) and math.isfinite(part.max()) for part in parts):
         found = [word for word, test in (("NaN", np.isnan), ("Infinity", np.isinf)) if test(x).any()]
         raise InvalidArgumentError(f"{message[:400]}: the tensor had {' and '.join(found)} values.")
     return x

@@ -16,12 +16,6 @@ def _bits(dtype: DType) -> DType:
     return dtype
 
 
-def _real_floats(dtype: DType) -> DType:
-    if dtype.kind == "c":
-        raise InvalidArgumentError(f"takes real numbers, but the input is {dtype}.")
-    return floats(dtype)
-
-
 _bitwise = functools.partial(elementwise, inputs="x y", dtypes=_bits, differentiable=False)
 _shift = functools.partial(_bitwise, dtypes=lambda dtype: DTYPES["int8"] if dtype == BOOL else _bits(dtype))
 
@@ -36,7 +30,7 @@ elementwise(
     "Whether the sign bit of x is set, as it is in -0.0.",
     "x",
     np.signbit,
-    dtypes=_real_floats,
+    dtypes=floats,
     result=BOOL,
     differentiable=False,
 )
@@ -45,6 +39,6 @@ elementwise(
     "The float next to x in the direction of y. Its slope is 1 by x, and 0 by y.",
     "x y",
     np.nextafter,
-    dtypes=_real_floats,
+    dtypes=floats,
     nanoseconds=6,
 )

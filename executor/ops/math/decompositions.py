@@ -1,6 +1,6 @@
 """Eigenvalues, singular values, QR, and the functions of a matrix that rest on them, over the last two axes.
 
-They are computed in float64. A matrix that holds an infinity or a NaN gives NaN throughout.
+They are computed in float64 or complex128. A matrix that holds an infinity or a NaN gives NaN throughout.
 """
 
 import math
@@ -11,15 +11,15 @@ import numpy as np
 
 from tapewire.executor.ops.families import on_kernels
 from tapewire.executor.ops.math.linalg import infer_square, inverted
-from tapewire.executor.ops.record import BoundOp, Kernel, copies, define, fractions
+from tapewire.executor.ops.record import BoundOp, Kernel, copies, define, double, fractions
 from tapewire.executor.ops.shapes import require_rank
 from tapewire.executor.ops.spec import Spec
-from tapewire.wire.dtypes import FLOAT64, Array
+from tapewire.wire.dtypes import FLOAT64, Array, real_dtype
 
 
 @on_kernels
 def _on_matrices(name: str, doc: str, infer: Callable[..., Any], kernel: Kernel, work: float, **fields: Any) -> None:
-    """`kernel` gets a finite float64 matrix, never empty. `work` is rough nanoseconds for each of rows^2 * columns."""
+    """`kernel` gets finite doubles, and no empty matrix. `work` is rough nanoseconds for each of rows^2 * columns."""
     inputs, read = fields.pop("inputs", "matrix"), fields.pop("read", np.asarray)
 
     def make(bound: BoundOp) -> Kernel:
@@ -27,16 +27,17 @@ def _on_matrices(name: str, doc: str, infer: Callable[..., Any], kernel: Kernel,
             if matrix.size == 0:  # of these results, only a determinant has an element
                 results = [np.ones(x.shape, x.dtype) for x in bound.outputs]
             else:
-                matrix = read(matrix.astype(FLOAT64, copy=False))
+                matrix = read(matrix.astype(wide, copy=False))
                 is_spoiled = ~np.isfinite(matrix).all((-2, -1))
                 usable = np.where(is_spoiled[..., None, None], 0, matrix) if is_spoiled.any() else matrix
-                found = kernel(usable, *(x.astype(FLOAT64, copy=False) for x in others))
-                results = [np.array(x, matrix_dtype, order="C") for x in (found if bound.op.multiple else [found])]
+                found = kernel(usable, *(x.astype(wide, copy=False) for x in others))
+                pairs = zip(found if bound.op.multiple else [found], bound.outputs, strict=True)
+                results = [np.array(x, like.dtype, order="C") for x, like in pairs]
                 for result in results:
                     result[is_spoiled] = math.nan
             return results if bound.op.multiple else results[0]
 
-        matrix_dtype = bound.inputs[0].dtype
+        wide = double(bound.inputs[0].dtype)
         return guarded
 
     def cost(bound: BoundOp) -> float:
@@ -50,6 +51,15 @@ def _with_core(matrix: Spec, *core: int) -> Spec:
     return matrix.with_shape((*matrix.shape[:-2], *core))
 
 
+def _values(matrix: Spec, count: int) -> Spec:
+    return _with_core(matrix, count).with_dtype(real_dtype(matrix.dtype))
+
+
+def _phases(vectors: Array) -> Any:
+    """What turns each complex column's largest element positive. The phase that LAPACK leaves has no derivative."""
+    return np.sign(np.take_along_axis(vectors, np.abs(vectors).argmax(-2, keepdims=True), -2)).conj()
+
+
 def _sizes(matrix: Spec) -> tuple[int, int, int]:
     require_rank("matrix", matrix, 2)
     rows, columns = matrix.shape[-2:]
@@ -57,12 +67,12 @@ def _sizes(matrix: Spec) -> tuple[int, int, int]:
 
 
 def _infer_eigh(matrix: Spec) -> list[Spec]:
-    return [_with_core(matrix, infer_square(matrix).shape[-1]), matrix]
+    return [_values(matrix, infer_square(matrix).shape[-1]), matrix]
 
 
 def _infer_svd(matrix: Spec) -> list[Spec]:
     rows, columns, count = _sizes(matrix)
-    return [_with_core(matrix, count), _with_core(matrix, rows, count), _with_core(matrix, columns, count)]
+    return [_values(matrix, count), _with_core(matrix, rows, count), _with_core(matrix, columns, count)]
 
 
 def _infer_qr(matrix: Spec) -> list[Spec]:
@@ -72,15 +82,20 @@ def _infer_qr(matrix: Spec) -> list[Spec]:
 
 @_on_matrices("SelfAdjointEigV2", _infer_eigh, work=0.5, multiple=True, read=np.tril)
 def _eigh(matrix: Array) -> Sequence[Array]:
-    """A symmetric matrix's eigenvalues, rising, and its eigenvectors as columns, from its lower triangle."""
-    return np.linalg.eigh(matrix)
+    """A Hermitian matrix's eigenvalues, rising, and its eigenvectors as columns, from its lower triangle."""
+    values, vectors = np.linalg.eigh(matrix)
+    return values, vectors * _phases(vectors) if matrix.dtype.kind == "c" else vectors
 
 
 @_on_matrices("Svd", _infer_svd, work=1, multiple=True)
 def _svd(matrix: Array) -> Sequence[Array]:
-    """The singular values s, falling, and a column of u and of v for each: matrix = u diag(s) v^T."""
+    """The singular values s, falling, and a column of u and of v for each: matrix = u diag(s) v^H."""
     left, values, right = np.linalg.svd(matrix, full_matrices=False)
-    return values, left, right.mT
+    right = right.mT.conj()
+    if matrix.dtype.kind == "c":
+        phases = _phases(right)
+        left, right = left * phases, right * phases
+    return values, left, right
 
 
 @_on_matrices("Qr", _infer_qr, work=0.3, multiple=True)
@@ -118,9 +133,9 @@ def _sums_of_others(terms: Array) -> Array:
 
 
 def _rotated(matrix: Array) -> tuple[Array, Array, Array, Array]:
-    """u, the logs of the singular values, v^T, and the determinant of u v^T."""
+    """The conjugate of u, the logs of the singular values, v^T, and the determinant of u v^H."""
     left, values, right = np.linalg.svd(matrix)
-    return left, np.log(values), right, np.sign(np.linalg.det(left @ right))[..., None, None]
+    return left.conj(), np.log(values), right.conj(), np.sign(np.linalg.det(left @ right))[..., None, None]
 
 
 @_on_matrices("_Cofactors", infer_square, work=1)

@@ -1,4 +1,4 @@
-"""Factorisations and solves, over the last two axes. They are computed in float64, whatever the dtype.
+"""Factorisations and solves, over the last two axes. They are computed in float64 or complex128, whatever the dtype.
 
 They use NumPy's LAPACK, which runs a whole batch without the GIL and within the runner's limit on BLAS threads.
 """
@@ -12,10 +12,10 @@ import numpy as np
 
 from tapewire.executor.ops import attrs
 from tapewire.executor.ops.families import on_kernels
-from tapewire.executor.ops.record import BoundOp, Kernel, copies, define, fractions, with_attrs
+from tapewire.executor.ops.record import BoundOp, Kernel, copies, define, double, fractions, with_attrs
 from tapewire.executor.ops.shapes import broadcast, require_rank
 from tapewire.executor.ops.spec import Spec
-from tapewire.wire.dtypes import FLOAT64, Array
+from tapewire.wire.dtypes import FLOAT64, Array, real_dtype
 from tapewire.wire.errors import InvalidArgumentError
 
 # Singular to working precision: rounding the entries could move the determinant by a tenth of itself.
@@ -57,7 +57,7 @@ def _cost(per_matrix: float, per_term: float) -> Callable[[BoundOp], float]:
 
 @on_kernels
 def _in_float64(name: str, doc: str, inputs: str, kernel: Kernel, **fields: Any) -> None:
-    """An op on a square `matrix`, and perhaps an `rhs`. `kernel` gets them in float64, and never empty."""
+    """An op on a square `matrix`, and perhaps an `rhs`. `kernel` gets them in double precision, and never empty."""
 
     def make(bound: BoundOp) -> Kernel:
         (result,) = bound.outputs
@@ -65,7 +65,7 @@ def _in_float64(name: str, doc: str, inputs: str, kernel: Kernel, **fields: Any)
         def widening(*inputs: Array, out: Array | None = None) -> Array:
             if result.size == 0:
                 return np.empty(result.shape, result.dtype)
-            wide = kernel(*(x.astype(FLOAT64, copy=False) for x in inputs), **bound.attrs)
+            wide = kernel(*(x.astype(double(x.dtype), copy=False) for x in inputs), **bound.attrs)
             return np.asarray(wide, result.dtype, "C")
 
         return widening
@@ -82,10 +82,10 @@ def _refuse_singular(singular: Array) -> None:
 
 @_in_float64("Cholesky", "matrix", cost=_cost(100, 0.01), temporaries=copies(3.5, 8))
 def _cholesky(matrix: Array) -> Array:
-    """The lower L with L L^T = matrix, from its lower triangle. One that is not positive definite gives NaN."""
+    """The lower L with L L^H = matrix, from its lower triangle. One that is not positive definite gives NaN."""
     with contextlib.suppress(np.linalg.LinAlgError):
         return np.linalg.cholesky(matrix)
-    factors = np.tril(np.full(matrix.shape, math.nan))
+    factors = np.tril(np.full(matrix.shape, math.nan, matrix.dtype))
     if matrix.ndim > 2:
         for index in np.ndindex(matrix.shape[:-2]):
             with contextlib.suppress(np.linalg.LinAlgError):
@@ -107,17 +107,17 @@ def inverted(matrix: Array) -> tuple[Array, Array]:
 
 @_in_float64("MatrixInverse", "matrix", attrs=_ADJOINT, cost=_cost(400, 0.04), may_fail=True)
 def _inverse(matrix: Array, adjoint: bool) -> Array:
-    """The inverse of each matrix, or of its transpose if `adjoint`. A singular matrix fails."""
+    """The inverse of each matrix, or of its conjugate transpose if `adjoint`. A singular matrix fails."""
     inverse, singular = inverted(matrix)
     _refuse_singular(singular)
-    return inverse.mT if adjoint else inverse
+    return inverse.mT.conj() if adjoint else inverse
 
 
 @_in_float64("_LogDeterminantSlope", "matrix", cost=_cost(400, 0.04))
 def _log_determinant_slope(matrix: Array) -> Array:
-    """The transposed inverse, and NaN for a singular matrix."""
+    """The inverse's conjugate transpose, and NaN for a singular matrix."""
     inverse, singular = inverted(matrix)
-    return np.where(singular[..., None, None], math.nan, inverse.mT)
+    return np.where(singular[..., None, None], math.nan, inverse.mT.conj())
 
 
 def probe(size: int) -> Array:
@@ -127,12 +127,13 @@ def probe(size: int) -> Array:
 
 @_in_float64("MatrixSolve", "matrix rhs", attrs=_ADJOINT, cost=_cost(400, 0.03), may_fail=True)
 def _solve(matrix: Array, rhs: Array, adjoint: bool) -> Array:
-    """The x with matrix @ x = rhs, the matrix transposed if `adjoint`. A singular matrix fails."""
+    """The x with matrix @ x = rhs, or with its conjugate transpose if `adjoint`. A singular matrix fails."""
     # LAPACK only notices a pivot of exactly zero, so one more column is solved for, to show a near one.
-    matrix = matrix.mT if adjoint else matrix
+    matrix = matrix.mT.conj() if adjoint else matrix
     sizes = np.abs(matrix)
     scales = sizes.max(-1, keepdims=True)
-    columns = np.empty((*np.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2]), rhs.shape[-2], rhs.shape[-1] + 1))
+    batch = np.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2])
+    columns = np.empty((*batch, rhs.shape[-2], rhs.shape[-1] + 1), rhs.dtype)
     columns[..., :-1] = rhs
     columns[..., -1:] = scales * probe(rhs.shape[-2])[:, None]
     try:
@@ -164,14 +165,20 @@ def _triangular_solve(matrix: Array, rhs: Array, lower: bool, adjoint: bool) -> 
     _refuse_singular((matrix.diagonal(0, -2, -1) == 0).any(-1))
     # A lower triangle is an upper one with its rows and columns in reverse.
     order = slice(None, None, -1 if lower != adjoint else 1)
-    x = np.empty((*np.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2]), *rhs.shape[-2:]))
+    x = np.empty((*np.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2]), *rhs.shape[-2:]), rhs.dtype)
     x[...] = rhs[..., order, :]
-    _back_substitute(np.ascontiguousarray((matrix.mT if adjoint else matrix)[..., order, order]), x)
+    _back_substitute(np.ascontiguousarray((matrix.mT.conj() if adjoint else matrix)[..., order, order]), x)
     return x[..., order, :]
 
 
 def _log_determinant(matrix: Array, out: Sequence[Array | None] | None = None) -> list[Any]:
-    return [part.astype(matrix.dtype) for part in np.linalg.slogdet(matrix.astype(FLOAT64, copy=False))]
+    sign, size = np.linalg.slogdet(matrix.astype(double(matrix.dtype), copy=False))
+    return [sign.astype(matrix.dtype), size.astype(real_dtype(matrix.dtype))]
+
+
+def _infer_log_determinant(matrix: Spec) -> list[Spec]:
+    sign = matrix.with_shape(infer_square(matrix).shape[:-2])
+    return [sign, sign.with_dtype(real_dtype(sign.dtype))]
 
 
 def _triangle(matrix: Array, lower: bool, diagonal: float, out: Array | None = None) -> Array:
@@ -186,7 +193,7 @@ define(
     "LogMatrixDeterminant",
     "The sign of each determinant, and the logarithm of its size: 0 and -Infinity if it is singular.",
     "matrix",
-    lambda matrix: [matrix.with_shape(infer_square(matrix).shape[:-2])] * 2,
+    _infer_log_determinant,
     with_attrs(_log_determinant),
     dtypes=fractions,
     cost=_cost(100, 0.015),

@@ -1,5 +1,6 @@
 """The internal ops with which a backward pass keeps infinities and NaNs to the elements that reach its target."""
 
+import cmath
 import math
 from typing import Any
 
@@ -13,7 +14,7 @@ from tapewire.wire.dtypes import BOOL, Array
 
 def surely_finite(x: Array) -> bool:
     """One cheap pass. Huge values count as not finite, which only costs the slower path."""
-    return math.isfinite(x.dot(x) if x.ndim == 1 else np.vdot(x, x) if x.ndim else x)
+    return cmath.isfinite(x.dot(x) if x.ndim == 1 else np.vdot(x, x) if x.ndim else x)
 
 
 @elementwise_op("_Masked", {"x": Role.OPERAND, "mask": Role.CONDITION})

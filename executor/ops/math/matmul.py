@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapewire.executor.ops import attrs
-from tapewire.executor.ops.record import BoundOp, Kernel, Part, define, numbers, widened
+from tapewire.executor.ops.record import OPS, BoundOp, Kernel, Part, copies, define, numbers, widened
 from tapewire.executor.ops.shapes import broadcast, require_rank
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire.dtypes import FLOAT16, FLOAT32, FLOAT64, Array
@@ -119,6 +119,11 @@ def _temporaries(bound: BoundOp) -> float:
     return pieces + (result.dtype == FLOAT16) * (4 * (a.size + b.size) + 6 * result.size)
 
 
+def _adjoint_product(bound: BoundOp) -> Kernel:
+    product, flips = _product(bound), bound.attrs.values()
+    return lambda *pair, out=None: product(*(x.conj() if f else x for x, f in zip(pair, flips, strict=True)), out=out)
+
+
 def _product_op(name: str, doc: str, inputs: str, flags: str, most_axes: int | None = None) -> None:
     """`flags` names the two attributes that say whether to transpose the left and the right input."""
 
@@ -150,5 +155,18 @@ _product_op(
     most_axes=2,
 )
 _product_op(
-    "BatchMatMulV2", "Matrix products over the last two axes; the axes before them broadcast.", "x y", "adj_x adj_y"
+    "BatchMatMulV2",
+    "Matrix products over the last two axes; the axes before them broadcast. A flag takes the conjugate transpose.",
+    "x y",
+    "adj_x adj_y",
+)
+define(
+    "_ComplexBatchMatMul",
+    "BatchMatMulV2 of complex operands, whose flags do more than transpose.",
+    "x y",
+    OPS["BatchMatMulV2"].infer,
+    _adjoint_product,
+    attrs=OPS["BatchMatMulV2"].attrs,
+    cost=_cost,
+    temporaries=copies(1),
 )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapewire.executor.ops import attrs
+from tapewire.executor.ops.math.complex_parts import joined
 from tapewire.executor.ops.math.composite import defined_by
 from tapewire.executor.ops.math.elementwise import elementwise
 from tapewire.executor.ops.math.masking import surely_finite
@@ -19,6 +20,7 @@ from tapewire.executor.ops.record import (
     copies,
     countable,
     define,
+    double,
     floats,
     fractions,
     numbers,
@@ -29,7 +31,7 @@ from tapewire.executor.ops.record import (
 from tapewire.executor.ops.shapes import replaced, require_same_shapes
 from tapewire.executor.ops.spec import Spec, spec
 from tapewire.executor.ops.tiles import TILE_ELEMENTS, collapsed, tiles
-from tapewire.wire.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, Shape
+from tapewire.wire.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, Shape, real_dtype
 from tapewire.wire.errors import InvalidArgumentError
 
 # Up to this many terms, a float32 sum taken one by one stays within a few millionths.
@@ -58,7 +60,7 @@ def reduced_shape(shape: Shape, axis: tuple[int, ...] | None, keep_dims: bool) -
 
 def accumulator(dtype: DType, terms: int) -> DType:
     """The dtype to add up in. NumPy adds pairwise only along a contiguous axis, and drifts elsewhere."""
-    return dtype if dtype.kind != "f" or (dtype == FLOAT32 and terms <= _SHORT_SUM) else FLOAT64
+    return dtype if dtype.kind not in "fc" or (real_dtype(dtype) == FLOAT32 and terms <= _SHORT_SUM) else double(dtype)
 
 
 def value_range(dtype: DType) -> tuple[float, float]:
@@ -124,8 +126,10 @@ def _mean(bound: BoundOp) -> Kernel:
     axes, count = reduced_axes(bound), reduced_count(bound)
     keep, dtype = bound.attrs["keep_dims"], bound.inputs[0].dtype
 
+    wide = double(dtype)
+
     def kernel(x: Array, out: Array | None = None) -> Any:
-        mean = _add_up(x, axes, FLOAT64, None, keep) / count
+        mean = _add_up(x, axes, wide, None, keep) / count
         if dtype == FLOAT64 and not surely_finite(mean):
             shrunk = _tiled_sum(lambda tile: x[tile] * MEAN_HEADROOM, x.shape, axes).reshape(np.shape(mean)) / count
             return np.where(np.isfinite(mean), mean, shrunk / MEAN_HEADROOM)
@@ -142,6 +146,8 @@ def _exponents(x: Array, out: Array | None = None) -> Any:
 
 
 def _ldexp(x: Array, exponents: Array, out: Array | None = None) -> Any:
+    if x.dtype.kind == "c":
+        return joined(_ldexp(x.real, exponents), _ldexp(x.imag, exponents), out)
     return np.ldexp(x, np.clip(exponents, -9999, 9999).astype(np.intc), out=out)
 
 
@@ -149,13 +155,14 @@ def _product(bound: BoundOp) -> Kernel:
     axes, keep, (result,) = reduced_axes(bound), bound.attrs["keep_dims"], bound.outputs
     if not result.is_float:
         return lambda x, out=None: _multiply_up(x, axes, result.dtype, out, keep)
+    wide = double(result.dtype)
 
     def kernel(x: Array, out: Array | None = None) -> Any:
         try:
             with np.errstate(over="raise", under="raise"):
-                product = _multiply_up(x, axes, FLOAT64, None, keep)
+                product = _multiply_up(x, axes, wide, None, keep)
         except FloatingPointError:  # perhaps only on the way to a result that fits
-            rows = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*result.shape, -1).astype(FLOAT64)
+            rows = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*result.shape, -1).astype(wide)
             exponents = _exponents(rows)
             product = _ldexp(_ldexp(rows, -exponents).prod(-1), exponents.sum(-1))
         return product.astype(result.dtype)
@@ -232,7 +239,7 @@ def _cumsum(x: Array, axis: int, exclusive: bool, reverse: bool, out: Array | No
     else:
         source, target = np.moveaxis(source, 0, axis), np.moveaxis(target, 0, axis)
         # Adding to -0 changes nothing, not even a zero's sign.
-        carried = np.full(replaced(x.shape, axis, 1), -0.0)
+        carried = np.full(replaced(x.shape, axis, 1), -0.0, wide)
         for tile in tiles(source.shape):
             place = collapsed(tile, [axis])
             target[tile] = sums = np.cumsum(source[tile], axis, wide) + carried[place]
@@ -254,7 +261,7 @@ def _infer_add_n(*inputs: Spec) -> Spec:
 def _add_n(first: Array, *rest: Array, out: Array | None = None) -> Any:
     if len(rest) == 1:
         return np.add(first, rest[0], out=out)
-    total = np.array(first, FLOAT64 if first.dtype.kind == "f" else first.dtype)
+    total = np.array(first, double(first.dtype) if first.dtype.kind in "fc" else first.dtype)
     for x in rest:
         total += x
     return total.astype(first.dtype, copy=False)

@@ -9,7 +9,9 @@ import numpy as np
 from tapewire.executor.ops import attrs
 from tapewire.executor.ops.math.elementwise import elementwise, elementwise_op
 from tapewire.executor.ops.record import BoundOp, Kernel, Role, booleans, floats, numbers, widened
+from tapewire.executor.ops.spec import Spec
 from tapewire.wire.dtypes import BOOL, FLOAT64, Array, DType
+from tapewire.wire.errors import InvalidArgumentError
 
 
 def _float_op(name: str, doc: str, kernel: Kernel | None = None, nanoseconds: float = 3, **fields: Any) -> None:
@@ -44,7 +46,15 @@ def _softplus(x: Array, out: Array | None = None) -> Any:
 
 
 def _tanh_slope(x: Array, out: Array | None = None) -> Any:
+    if x.dtype.kind == "c":  # the reciprocal of a complex infinity is NaN
+        small = np.exp(np.where(x.real < 0, x, -x) * 2)
+        return np.divide(4 * small, np.square(1 + small), out=out)
     return np.square(np.reciprocal(np.cosh(x)), out=out)
+
+
+def _log1p(bound: BoundOp) -> Kernel:
+    """NumPy's own adds 1 to a complex number first, and so loses a small one."""
+    return from_scipy("log1p")(bound) if bound.is_complex else np.log1p
 
 
 def _lgamma(bound: BoundOp) -> Kernel:
@@ -113,9 +123,17 @@ def _leaky_relu(x: Array, alpha: float, out: Array | None = None) -> Any:
     return np.where(x > 0, x, x * alpha)
 
 
-@elementwise_op("Cast", {"x": Role.FREE}, attrs={"dtype": attrs.DTYPE})
+def _infer_cast(x: Spec, dtype: DType) -> Spec:
+    if x.is_complex and dtype.kind not in "cb":
+        raise InvalidArgumentError(
+            f"{x.dtype} to {dtype} would drop the imaginary part; take the real part or the absolute value first."
+        )
+    return x.with_dtype(dtype)
+
+
+@elementwise_op("Cast", {"x": Role.FREE}, attrs={"dtype": attrs.DTYPE}, infer=_infer_cast)
 def _cast(x: Array, dtype: DType, out: Array | None = None) -> Any:
-    """x in another dtype. Floats become integers by truncation, and integers wrap."""
+    """x in another dtype. Floats become integers by truncation, and integers wrap. No imaginary part is dropped."""
     if out is None:
         return x.astype(dtype)
     np.copyto(out, x, casting="unsafe")
@@ -142,7 +160,7 @@ _step_op("Round", "The nearest whole number; halves go to the even one.", make=_
 _float_op("Exp", "e to the power x.", np.exp)
 _float_op("Expm1", "exp(x) - 1, accurate near 0.", np.expm1)
 _float_op("Log", "The natural logarithm.", np.log)
-_float_op("Log1p", "log(1 + x), accurate near 0.", np.log1p)
+_float_op("Log1p", "log(1 + x), accurate near 0.", make=_log1p)
 _float_op("Sqrt", "The square root.", np.sqrt, 1)
 _float_op("Rsqrt", "1 / sqrt(x).", _rsqrt)
 _float_op("Reciprocal", "1 / x.", np.reciprocal, 1)

@@ -17,7 +17,7 @@ from tapewire.frontends.formula.lowering.signatures import Role, bind_arguments,
 from tapewire.frontends.formula.lowering.values import Lazy, Sizes, describe
 from tapewire.library.functions import FUNCTIONS
 from tapewire.library.static import static
-from tapewire.wire.dtypes import BOOL, FLOAT64, Array, DType
+from tapewire.wire.dtypes import BOOL, COMPLEX128, FLOAT64, Array, DType, real_dtype, with_precision
 from tapewire.wire.errors import InvalidArgumentError
 from tapewire.wire.json.literals import read_value
 from tapewire.wire.limits import FIXED, LIMITS
@@ -60,6 +60,10 @@ _CHOOSING = frozenset(
         *("diag", "diagonal", "tril", "triu"),
     ]
 )
+
+
+# The dtypes of tensors that are made from plain numbers.
+_UNTYPED = (FLOAT64, COMPLEX128)
 
 
 class _NotANumberError(Exception):
@@ -124,7 +128,7 @@ class Arithmetic:
 
     def data(self, value: Any) -> Any:
         """A tensor, a number, or lists of numbers. A list with tensors in it is stacked."""
-        if isinstance(value, Operand | float | int):
+        if isinstance(value, Operand | float | int | complex):
             return value
         if isinstance(value, list | tuple):
             pause()
@@ -149,7 +153,7 @@ class Arithmetic:
 
     def truth(self, value: Any) -> Any:
         """A bool if it is known now, and otherwise a bool scalar."""
-        if value is None or isinstance(value, int | float | str):
+        if value is None or isinstance(value, int | float | complex | str):
             return bool(value)
         x = self.tensor(value)
         require_readable("a condition", x._spec)
@@ -212,7 +216,7 @@ class Arithmetic:
             return with_data()
         values = [self.data(given[key]) for key in data]
         result = self._apply(name, with_data, values)
-        is_made = first_tensor(values) is None and isinstance(result, Operand) and result.dtype == FLOAT64
+        is_made = first_tensor(values) is None and isinstance(result, Operand) and result.dtype in _UNTYPED
         return self.weak(result) if is_made else tuple(result) if isinstance(result, tuple) else result
 
     def _tensors(self, name: str, value: Any) -> list[Any]:
@@ -258,9 +262,14 @@ class Arithmetic:
         typed = [x for x in values if isinstance(x, Operand) and x not in self._weak and x._spec.is_float]
         if typed:
             dtype = _float_dtype(typed, FLOAT64)
-            return function(*(x.astype(dtype) if isinstance(x, Operand) and x in self._weak else x for x in values))
+            return function(*(narrowed(x, dtype) if isinstance(x, Operand) and x in self._weak else x for x in values))
         result = function(*values)
-        return self.weak(result) if isinstance(result, Operand) and result.dtype == FLOAT64 else result
+        return self.weak(result) if isinstance(result, Operand) and result.dtype in _UNTYPED else result
+
+
+def narrowed(x: Operand, precision: DType) -> Any:
+    """In this float dtype, or if x is complex, with parts of it."""
+    return x.astype(with_precision(x.dtype, precision))
 
 
 def _option(value: Any, what: str) -> Any:
@@ -278,7 +287,7 @@ def _option(value: Any, what: str) -> Any:
 
 
 def _float_dtype(values: Sequence[Any], otherwise: DType) -> DType:
-    dtypes = {x.dtype for x in values if isinstance(x, Operand) and x.dtype.kind == "f"}
+    dtypes = {real_dtype(x.dtype) for x in values if isinstance(x, Operand) and x._spec.is_float}
     return np.result_type(*dtypes) if dtypes else otherwise
 
 

@@ -103,7 +103,9 @@ def _agreed(state: State, name: str, sides: list[_Side]) -> Form:
 def _require_spreadable(state: State, name: str, side: _Side, form: Form) -> None:
     """A scalar is repeated to the other side's shape only if it is 0, or is what a loop started from."""
     value = side.values[name]
-    if not (isinstance(value, int | float) and value == 0) and not (state.open_loops and name not in side.assigned):
+    if not (isinstance(value, int | float | complex) and value == 0) and not (
+        state.open_loops and name not in side.assigned
+    ):
         remedy = "give both one shape, as with full(shape, value), or use where(condition, a, b)"
         raise _disagreement(name, "a scalar", describe_form(form), remedy)
 

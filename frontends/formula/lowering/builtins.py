@@ -6,6 +6,7 @@ from typing import Any
 
 from tapewire.executor.ops.notation import Operand, op
 from tapewire.executor.ops.spec import Spec
+from tapewire.frontends.formula.lowering.arithmetic import narrowed
 from tapewire.frontends.formula.lowering.forms import form_of, rebuilt, settled, tensors_of
 from tapewire.frontends.formula.lowering.host import Body
 from tapewire.frontends.formula.lowering.iteration import Counting, counting, items_of, zipped
@@ -134,7 +135,7 @@ def _transformed(name: str, f: Any, call: Callable[..., Any]) -> FunctionValue:
 
 def _floats(state: State, value: Any) -> Any:
     x = state.arithmetic.untyped_tensor(value)
-    return x if x._spec.is_float and not state.arithmetic.is_weak(x) else x.astype(state.arithmetic.float)
+    return x if x._spec.is_float and not state.arithmetic.is_weak(x) else narrowed(x, state.arithmetic.float)
 
 
 def _derivative(

@@ -130,8 +130,8 @@ class Evaluation(State):
         return slice(*operands)
 
     def _attribute(self, value: Any, name: str) -> Any:
-        if name == "T":
-            return self.arithmetic.call("transpose", [value], {})
+        if name in ("T", "real", "imag"):
+            return self.arithmetic.call("transpose" if name == "T" else name, [value], {})
         x = self.arithmetic.tensor(value)
         return Sizes(x._spec.shape) if name == "shape" and not x._spec.uneven else x.ndim if name == "ndim" else x.size
 

@@ -14,7 +14,7 @@ from tapewire.executor.ops.notation import Operand, op
 from tapewire.executor.ops.spec import Spec, spec
 from tapewire.frontends.formula.lowering.state import State
 from tapewire.frontends.formula.lowering.values import ABSENT, UNUSED, Lazy, Missing, Partial, describe, stacked_shape
-from tapewire.wire.dtypes import BOOL, FLOAT64
+from tapewire.wire.dtypes import BOOL, COMPLEX128, FLOAT64, complex_dtype
 from tapewire.wire.pauses import pause
 
 
@@ -41,7 +41,7 @@ class Fixed:
     @property
     def _key(self) -> object:
         """0.0, -0.0 and False are equal, but not the same."""
-        return repr(self.value) if isinstance(self.value, int | float | str) else id(self.value)
+        return repr(self.value) if isinstance(self.value, int | float | complex | str) else id(self.value)
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,10 @@ def form_of(state: State, value: Any, loose: bool = False) -> Form:
 
 
 def _loosened(state: State, form: Form) -> Form:
-    if not isinstance(form, Fixed) or not isinstance(form.value, int | float):
+    if not isinstance(form, Fixed) or not isinstance(form.value, int | float | complex):
         return form
-    return _FLAG if isinstance(form.value, bool) else Slot(spec(FLOAT64, ()), state.arithmetic.is_weak(form.value))
+    dtype = COMPLEX128 if isinstance(form.value, complex) else FLOAT64
+    return _FLAG if isinstance(form.value, bool) else Slot(spec(dtype, ()), state.arithmetic.is_weak(form.value))
 
 
 def joined(state: State, a: Form, b: Form) -> Form:
@@ -111,8 +112,11 @@ def joined(state: State, a: Form, b: Form) -> Form:
         small, large = sorted((a.spec, b.spec), key=lambda x: (x.rank, len(x.shards)))
         if small.with_dtype(large.dtype) is large or not (small.rank or small.shards):
             typed = [x.spec.dtype for x in (a, b) if not x.weak]
-            weak = len(typed) < 2 and not any(dtype.kind == "f" for dtype in typed)
-            return Slot(large.with_dtype(FLOAT64 if weak else np.result_type(*typed)), weak)
+            weak = len(typed) < 2 and not any(dtype.kind in "fc" for dtype in typed)
+            dtype = FLOAT64 if weak else np.result_type(*typed)
+            return Slot(
+                large.with_dtype(complex_dtype(dtype) if a.spec.is_complex or b.spec.is_complex else dtype), weak
+            )
     raise MismatchError(describe_form(a), describe_form(b))
 
 
@@ -135,7 +139,7 @@ def describe_form(form: Form) -> str:
             return f"a {'list' if form.kind is list else 'tuple'} of {len(form.parts)}"
         case Perhaps():
             return describe_form(form.form)
-        case Fixed() if not isinstance(form.value, int | float):
+        case Fixed() if not isinstance(form.value, int | float | complex):
             return describe(form.value)
     return "a scalar"
 

@@ -13,6 +13,7 @@ import numpy as np
 from tapewire.executor.ops.assignment import assigned, incremented
 from tapewire.executor.ops.notation import Operand, op
 from tapewire.frontends.formula.lowering import selections
+from tapewire.frontends.formula.lowering.arithmetic import narrowed
 from tapewire.frontends.formula.lowering.selections import Selection
 from tapewire.frontends.formula.lowering.state import State
 from tapewire.frontends.formula.lowering.values import Lazy, Sizes, describe, stacked_shape
@@ -20,7 +21,7 @@ from tapewire.frontends.formula.syntax import with_remedy
 from tapewire.library.static import UnknownValueError, static, whole
 from tapewire.wire.dtypes import BOOL
 from tapewire.wire.errors import InvalidArgumentError
-from tapewire.wire.json.literals import is_boolean
+from tapewire.wire.json.literals import holds_complex, is_boolean
 
 FROM_ZERO = "indices count from 0, so the last is len(x) - 1, or -1"
 # How many sums and products are looked through for a slice's length.
@@ -116,9 +117,10 @@ def _written(state: State, value: Any, items: Sequence[Any], part: Any, symbol: 
         return arithmetic.measured(copy)
     x, part = arithmetic.untyped_tensor(value), arithmetic.data(part)
     if arithmetic.is_weak(x):
-        x = x.astype(arithmetic.float)
-    elif x.dtype.kind != "f" and not isinstance(part, Operand) and not (x.dtype == BOOL and is_boolean(part)):
-        x = x if x.dtype != BOOL and np.all(np.mod(part, 1) == 0) and symbol != "/" else x.astype(arithmetic.float)
+        x = narrowed(x, arithmetic.float)
+    elif not x._spec.is_float and not isinstance(part, Operand) and not (x.dtype == BOOL and is_boolean(part)):
+        is_whole = not holds_complex(part) and np.all(np.mod(part, 1) == 0)
+        x = x if x.dtype != BOOL and is_whole and symbol != "/" else x.astype(arithmetic.float)
     if len(items) == 1 and (mask := _as_mask(state, items[0])) is not None and x.shape[: mask.ndim] == mask.shape:
         rest = x.shape[mask.ndim :]
         if len(stacked_shape(part) or ()) <= len(rest):  # one value for all, so their number does not matter

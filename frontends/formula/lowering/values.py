@@ -66,7 +66,7 @@ def stacked_shape(value: Any) -> tuple[int, ...] | None:
     if isinstance(value, Operand):
         return value._spec.shape
     if not isinstance(value, list | tuple):
-        return () if isinstance(value, int | float) else None
+        return () if isinstance(value, int | float | complex) else None
     pause()
     rows = {()} if set(map(type, value)) <= {int, float} else set(map(stacked_shape, value))
     row = rows.pop() if len(rows) == 1 else None

@@ -10,7 +10,7 @@ from tapewire.frontends.formula.syntax import SyntaxNode
 from tapewire.wire.errors import shown
 
 WORDS = {"None": None, "True": True, "False": False, "...": ...}
-ATTRIBUTES = ("T", "shape", "size", "ndim")
+ATTRIBUTES = ("T", "shape", "size", "ndim", "real", "imag")
 
 _ANY, _OR, _AND, _NOT, _COMPARISON, _UNARY = 1, 2, 3, 4, 5, 10
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=", "is")
@@ -206,9 +206,11 @@ class ExpressionParser(Cursor):
         return clauses
 
     def _number(self, token: Token) -> SyntaxNode:
-        number = float(token.text)
+        number = float(token.text.rstrip("jJ"))
         if math.isinf(number):
             self.refuse(token.start, f"{shown(token.text)} is beyond float64")
+        if token.text[-1] in "jJ":
+            return syntax.Constant(self.span(token), (), complex(0, number))
         whole = token.text.lstrip("+-").replace("_", "").isdigit() and abs(number) < 2**53
         return syntax.Constant(self.span(token), (), int(number) if whole else number)
 

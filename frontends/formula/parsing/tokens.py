@@ -25,7 +25,7 @@ _RAISED = "⁰¹²³⁴⁵⁶⁷⁸⁹"
 _DIGITS = r"[0-9](?:_?[0-9])*"
 _TOKEN = re.compile(
     rf"""(?P<space>(?:[^\S\r\n]|[\u200b\u2061\ufeff]|\\\r?\n|\#[^\r\n]*)+)
-    |(?P<number>(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+\N{{MINUS SIGN}}]?{_DIGITS})?)
+    |(?P<number>(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+\N{{MINUS SIGN}}]?{_DIGITS})?(?:[jJ](?!\w))?)
     |(?P<fraction>[¼-¾⅐-⅞])
     |(?P<power>[⁺⁻]?[{_RAISED}]+)
     |(?P<name>∞|[^\W\d]|{INCREMENT})

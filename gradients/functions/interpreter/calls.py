@@ -14,7 +14,7 @@ from tapewire.gradients.functions.control import IfFunction, ScanFunction, While
 from tapewire.gradients.functions.mapping import MapFunction
 from tapewire.gradients.functions.solving import SOLVERS, SolverFunction
 from tapewire.gradients.functions.tracing import Traceable
-from tapewire.wire.dtypes import BOOL, DTYPES
+from tapewire.wire.dtypes import BOOL, DTYPES, real_dtype
 from tapewire.wire.errors import TapewireError
 from tapewire.wire.json.literals import is_boolean, read_literal
 from tapewire.wire.json.parsing import as_literal
@@ -56,7 +56,7 @@ def _literal(function: Traceable, operands: Sequence[Any], position: int) -> Han
         else:
             specs = [x.spec for x in operands if type(x) is Handle]
             # Beside floats, integers are labels, indices or counters, which say nothing of a number's width.
-            dtypes = [spec.dtype for spec in specs if spec.is_float] or [spec.dtype for spec in specs]
+            dtypes = [real_dtype(spec.dtype) for spec in specs if spec.is_float] or [spec.dtype for spec in specs]
             array = read_near(
                 literal, BOOL if is_boolean(literal.value) else functools.reduce(np.promote_types, dtypes, BOOL)
             )

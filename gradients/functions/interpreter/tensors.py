@@ -62,7 +62,7 @@ def _reused(interpreter: Interpreter, command: commands.Tensor, names: Names) ->
 
 def _copy(interpreter: Interpreter, command: commands.Tensor, name: str) -> Handle:
     assert command.source is not None
-    if command.value is not None or command.base64 is not None or command.part is not None:
+    if any(data is not None for data in (command.value, command.imag, command.base64, command.part)):
         raise InvalidArgumentError("a tensor takes its data from a literal or from 'from', but both came.")
     source = interpreter.names.tensor(command.source)
     if (command.dtype and DTYPES[command.dtype] != source.spec.dtype) or command.shape not in (

@@ -8,13 +8,13 @@ from typing import Any
 
 from tapewire.executor.ops.math.einsum import read_equation
 from tapewire.executor.ops.nn.convolution import geometry
-from tapewire.executor.ops.notation import op
+from tapewire.executor.ops.notation import conjugated, op
 from tapewire.executor.runtime.dispatcher import Term
 from tapewire.gradients.transforms.batching.batcher import BatchedOp, moved, rule
 
 # Its inputs' leading axes are separate problems already.
 rule(
-    "Cholesky MatrixInverse LogMatrixDeterminant _LogDeterminantSlope _Triangle _Exponents",
+    "Cholesky MatrixInverse LogMatrixDeterminant _LogDeterminantSlope _Triangle _Exponents FFT IFFT RFFT IRFFT",
     "SelfAdjointEigV2 Svd Qr MatrixPseudoInverse MatrixExponential MatrixDeterminant _Cofactors _CofactorsSlope",
     "Softmax LogSoftmax _Balance _Recenter SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
 )(lambda call: call.again(*call.all_stacked()))
@@ -34,7 +34,17 @@ def _product(call: BatchedOp) -> Any:
         columns = _flipped(b, not flip_b)
         product = op("MatMul", columns.reshape(-1, columns.shape[-1]), a, transpose_b=not flip_a)
         return _flipped(product.reshape(*columns.shape[:-1], result.shape[-2]))
-    return op("BatchMatMulV2", call.aligned(0, result.rank), call.aligned(1, result.rank), adj_x=flip_a, adj_y=flip_b)
+    a, b = call.aligned(0, result.rank), call.aligned(1, result.rank)
+    if result.is_complex:  # the flags would conjugate too
+        return op("BatchMatMulV2", _flipped(a, flip_a), _flipped(b, flip_b))
+    return op("BatchMatMulV2", a, b, adj_x=flip_a, adj_y=flip_b)
+
+
+@rule("_ComplexBatchMatMul")
+def _adjoint_product(call: BatchedOp) -> Any:
+    """Once the conjugates are taken, its flags only transpose."""
+    call.inputs = [conjugated(x) if flip else x for x, flip in zip(call.inputs, call.attrs.values(), strict=True)]
+    return _product(call)
 
 
 @rule("Einsum")

@@ -9,6 +9,8 @@ import op_references as plain
 from scipy import linalg, special
 
 DTYPES = [np.dtype(name) for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "f2", "f4", "f8")]
+# These have their rows in `test_complex_operands.py`.
+COMPLEX_ONLY = ("Complex", "Real", "Imag", "Conj", "Angle", "ComplexAbs", "FFT", "IFFT", "RFFT", "IRFFT")
 
 
 class Sample:

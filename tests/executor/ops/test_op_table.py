@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from op_driver import Driver, applied, literal, named, stored
-from op_table import DTYPES, TABLE
+from op_table import COMPLEX_ONLY, DTYPES, TABLE
 from support import do, op, problem
 
 from tapewire.executor.ops.binding import bind
@@ -16,8 +16,8 @@ from tapewire.executor.ops.spec import spec_of
 from tapewire.executor.runtime.kernels import run_kernel
 from tapewire.wire.errors import InvalidArgumentError
 
-# No function of the inputs gives these ops' values, so they have tests of their own.
-TESTED_APART = {*CONTROL_OPS, *COLLECTIVES, "RandomUniform", "RandomNormal"}
+# No function of the inputs gives these ops' values, or they are about complex numbers. They have tests of their own.
+TESTED_APART = {*CONTROL_OPS, *COLLECTIVES, "RandomUniform", "RandomNormal", *COMPLEX_ONLY}
 TOLERANCES = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-11}
 
 every_op = pytest.mark.parametrize("name", TABLE)

@@ -36,12 +36,21 @@ def even_power(x: Expr) -> Any:
     """The square of a norm or of abs(x) is smooth at 0, though they are not."""
     for factor in x.product.factors:
         base, power = factor
-        if power > 0 and power % 2 == 0 and (SQUARE in base.notes or base.name == "Abs"):
-            plain = Power(base.notes[SQUARE], power // 2) if SQUARE in base.notes else Power(base.inputs[0], power)
+        if power > 0 and power % 2 == 0 and (SQUARE in base.notes or base.name in ("Abs", "ComplexAbs")):
+            plain = _without_root(base, power)
             smooth = _issued(x.product.without(factor).times(plain))
             # Taken out of its brackets, as in (r / a)^6, the power could overflow.
             return smooth if len(x.product.factors) == 1 else op("SelectV2", base == 0, smooth, x)
     return None
+
+
+def _without_root(size: Expr, power: int) -> Power:
+    if SQUARE in size.notes:
+        return Power(size.notes[SQUARE], power // 2)
+    (x,) = size.inputs
+    if size.name == "ComplexAbs":
+        return Power(op("Square", op("Real", x)) + op("Square", op("Imag", x)), power // 2)
+    return Power(x, power)
 
 
 def even_function(x: Expr) -> Any:

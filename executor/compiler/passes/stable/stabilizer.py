@@ -115,16 +115,19 @@ class Stabilizer(Dispatcher):
         name = bound.op.name
         if name == "Identity":
             return self._alias(inputs[0], None)
-        (handle,) = super().apply(bound, [x.handle for x in guarded(name, inputs)])
+        is_complex = any(x.is_complex for x in bound.inputs + bound.outputs)
+        (handle,) = super().apply(bound, [x.handle for x in (inputs if is_complex else guarded(name, inputs))])
         attrs = (bound.attrs["bound_ops"][0] if bound.op.mapped else bound).attrs
         numbers = [x.number for x in inputs]
         key = (name, repr(attrs), *(sorted(numbers) if name in ("AddV2", "Mul") else numbers))
+        if is_complex and name != "ComplexAbs":  # the rewrites rest on identities of real numbers, so none may see it
+            return Expr(self, handle, self._number(key))
         return Expr(self, handle, self._number(key), name, inputs, attrs)
 
     def _expr(self, handle: Handle) -> Expr:
         if handle not in self._exprs:
             if handle.key == CONSTANT_KEY and handle.spec.rank == 0:
-                number = float(handle.array)
+                number = None if handle.spec.is_complex else float(handle.array)
                 return Expr(self, handle, self._number((handle.spec, handle.array.tobytes())), value=number)
             outer = self._outer
             while outer is not None and handle not in outer._exprs:
