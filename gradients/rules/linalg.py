@@ -7,6 +7,7 @@ from tapewire.executor.ops.notation import conjugated, op
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.dispatcher import Term
 from tapewire.gradients.registry import define, define_complex, define_tangent
+from tapewire.gradients.rules.matmul import summed_product
 
 
 def product(a: Term, b: Term, flip_a: bool = False, flip_b: bool = False) -> Any:
@@ -39,7 +40,8 @@ def _solve(g: Term, x: Term, out: Term, bound: BoundOp, needs: Sequence[bool]) -
     for_rhs = op(bound.op.name, x, g, **{**bound.attrs, "adjoint": not adjoint})
     if not needs[0]:
         return [None, for_rhs]
-    for_matrix = product(out, -for_rhs, flip_b=True) if adjoint else product(-for_rhs, out, flip_b=True)
+    left, right = (out, -for_rhs) if adjoint else (-for_rhs, out)
+    for_matrix = summed_product(bound.inputs[0], left, False, right, True)
     if "lower" in bound.attrs:
         for_matrix = op("_Triangle", for_matrix, lower=bound.attrs["lower"])
     return [for_matrix, for_rhs]

@@ -4,6 +4,7 @@ What is saved are the *residuals*. By default a turn saves its carries, and the 
 A result is saved in its inputs' place if it is much smaller, as one element of a long carry is, or dear to compute.
 """
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -66,10 +67,10 @@ def split(
         if step.bound.may_fail or not needed.isdisjoint(step.outputs):
             needed.update(step.inputs)
             kept.add(step)
-    saved = []
+    saved, sums = [], _sums_of_products(graph, known, carried, varying)
     for step in paced(reversed(known)):
         if wanted := [slot for slot in step.outputs if slot in needed]:
-            if _is_worth_saving(graph, step, wanted, carried, varying):
+            if wanted[0] in sums or _is_worth_saving(graph, step, wanted, carried, varying):
                 saved.append(step)
             else:
                 needed.update(step.inputs)
@@ -88,6 +89,20 @@ def _is_dear(bound: BoundOp) -> bool:
     if bound.op.name in _PRODUCTS:
         return any(map(is_big, bound.inputs))
     return bound.op.name in _SOLVES or bound.op.runs_graphs
+
+
+def _sums_of_products(
+    graph: Graph, known: Sequence[Step], carried: Collection[int], varying: Collection[int]
+) -> Collection[int]:
+    """The sums that are no larger than a product in them which would be saved. Saving them spares the other terms."""
+    readers, found = Counter(slot for step in paced(graph.steps) for slot in step.inputs), set[int]()
+    for step in paced(known):
+        if step.bound.op.name in ("AddV2", "BiasAdd"):
+            alike = (slot for slot in step.inputs if graph.specs[slot] is step.bound.outputs[0] and readers[slot] == 1)
+            found.update(() if found.isdisjoint(alike) else step.outputs)
+        elif step.bound.op.name in _PRODUCTS and _is_dear(step.bound):
+            found.update(step.outputs if _is_worth_saving(graph, step, step.outputs, carried, varying) else ())
+    return found
 
 
 def _is_worth_saving(

@@ -3,7 +3,8 @@
 Each takes the frame, which starts with a header and a table of addresses, and then holds the buffers.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from tapewire.executor.compiler.native import teams
 from tapewire.executor.compiler.native.llvm.entry import HEADER_BYTES, RESUME_AT, UNMET_AT
@@ -59,7 +60,7 @@ class Driver:
         self._scope = EmitScope(ends[: len(program.inputs)], ends[len(program.inputs) :], self.base)
 
     def define_run(self, name: str, instructions: Sequence[Instruction]) -> None:
-        code = self._begin(name)
+        code = self._begin(name, ["ptr", "i64"])
         code.emit("br label %dispatch\nstart:")
         self._emit(instructions, self._scope)
         code.emit(f"ret i64 {DONE}\ndispatch:")
@@ -69,19 +70,40 @@ class Driver:
         code.emit(f"switch {resume_at}, label %start [{cases}]")
 
     def define_team(self, name: str, instructions: Sequence[Instruction]) -> None:
-        phases = []
-        for i, members in enumerate(teams.in_phases(instructions)):
-            phases.append(phase := teams.Phase(f"own.{name}.{i}", teams.chunks_of(members[0])))
-            code = self._begin(phase.function, "noinline")
-            if isinstance(members[0], Launch) and phase.chunks > 1:
-                self._launch(members[0], self._scope, Value(code, "%p1", INT64))
-            else:
-                self._emit(members, self._scope)
-            code.emit(f"ret i64 {DONE}")
-        teams.define_team(self._module, name, phases)
+        if not teams.is_shared_loop(scan := instructions[0]):
+            phases = self._phases(f"own.{name}", instructions, lambda: self._scope)
+            return teams.define_team(self._module, name, [teams.Repeat(phases, 1)])
 
-    def _begin(self, name: str, attributes: str = "") -> IrFunction:
-        self._code = IrFunction(self._module, name, "i64", ["ptr", "i64"], attributes)
+        def turn() -> LoopEmitter:
+            inner, iteration = self._inner(scan, self._scope), Value(self._code, "%p2", INT64)
+            return LoopEmitter(self._function, scan, inner, None, iteration)
+
+        first = self._phase(f"own.{name}.first", 1, lambda: turn().start_carries())
+        phases = self._phases(f"own.{name}", scan.bodies[0].instructions, lambda: turn().body_scope())
+        if scan.staged:
+            phases.append(self._phase(f"own.{name}.last", 1, lambda: turn().pass_carries_on()))
+        teams.define_team(self._module, name, [teams.Repeat([first], 1), teams.Repeat(phases, teams.turns_of(scan))])
+
+    def _phases(self, name: str, run: Sequence[Instruction], scope: Callable[[], EmitScope]) -> list[teams.Phase]:
+        def write(members: Sequence[Instruction]) -> None:
+            if isinstance(members[0], Launch) and members[0].kernel.chunks > 1:
+                self._launch(members[0], scope(), Value(self._code, "%p1", INT64))
+            else:
+                self._emit(members, scope())
+
+        return [
+            self._phase(f"{name}.{i}", teams.chunks_of(members[0]), functools.partial(write, members))
+            for i, members in enumerate(teams.in_phases(run))
+        ]
+
+    def _phase(self, name: str, chunks: int, write: Callable[[], None]) -> teams.Phase:
+        code = self._begin(name, ["ptr", "i64", "i64"], "noinline")
+        write()
+        code.emit(f"ret i64 {DONE}")
+        return teams.Phase(name, chunks)
+
+    def _begin(self, name: str, parameters: Sequence[str], attributes: str = "") -> IrFunction:
+        self._code = IrFunction(self._module, name, "i64", parameters, attributes)
         self._function = EntryFunction(self._code, self.stops)
         return self._code
 
@@ -114,14 +136,17 @@ class Driver:
                 self._function.copy(self._address(target, scope), self._address(source, scope), target.buffer.nbytes)
             else:
                 assert isinstance(instruction, ControlFlow)
-                inputs = [self._address(pointer, scope) for pointer in instruction.inputs]
-                outputs = [self._address(Pointer(buffer), scope) for buffer in instruction.outputs]
-                inner = EmitScope(inputs, outputs, scope.base + instruction.scratch.offset, scope.variables)
+                inner = self._inner(instruction, scope)
                 if instruction.bound.op is IF:
                     self._branch(instruction, inner)
                 else:
                     entry = next(self._unused_entries) if instruction.bound.op is LOOP else None
                     LoopEmitter(self._function, instruction, inner, entry).emit(self._emit)
+
+    def _inner(self, control: ControlFlow, scope: EmitScope) -> EmitScope:
+        inputs = [self._address(pointer, scope) for pointer in control.inputs]
+        outputs = [self._address(Pointer(buffer), scope) for buffer in control.outputs]
+        return EmitScope(inputs, outputs, scope.base + control.scratch.offset, scope.variables)
 
     def _assert(self, assertion: Assertion, scope: EmitScope) -> None:
         code, status = self._code, FAILED

@@ -109,19 +109,29 @@ class LoopEmitter:
     it. An innermost loop never returns within an iteration, so it keeps small values in variables until it does.
     """
 
-    def __init__(self, function: EntryFunction, control: ControlFlow, scope: EmitScope, entry: int | None) -> None:
-        """`entry` is for a loop whose stacks are as `Stacks` describes them. Those of a Scan are tensors."""
-        self._function, self._code = function, function.code
+    def __init__(
+        self,
+        function: EntryFunction,
+        control: ControlFlow,
+        scope: EmitScope,
+        entry: int | None,
+        iteration: Value | None = None,
+    ) -> None:
+        """`entry` is for a loop whose stacks are as `Stacks` describes them. Those of a Scan are tensors.
+
+        A team counts the `iteration` itself, and takes the loop in parts: each is a function, so all is in the frame.
+        """
+        self._function, self._code, self._iteration = function, function.code, iteration
         self._control, self._scope, self._entry = control, scope, entry
         self._loop, (self._body,) = loop_of(control.bound), control.bodies
         self._record = Record.of(self._loop.stacked)
         nested = any(isinstance(step, ControlFlow) and step.bound.op in LOOPS for step in self._body.walk())
-        self._variables: dict[Allocation, str] | None = None if nested else {}
+        self._variables: dict[Allocation, str] | None = None if nested or iteration is not None else {}
         self._counter = function.place(Allocation(INT64, 1), scope.base, self._variables)
         self._carries = list(scope.outputs[: self._loop.carries])
         # (variable, its place while the loop is not running, bytes)
         self._kept: list[tuple[Address, Address, int]] = []
-        if not nested:
+        if self._variables is not None:
             self._kept.append((self._counter, function.in_frame(scope.base), INT64.itemsize))
             for k, buffer in enumerate(control.outputs[: self._loop.carries]):
                 if buffer.nbytes <= _REGISTER_BYTES:
@@ -130,8 +140,7 @@ class LoopEmitter:
 
     def emit(self, emit_body: Callable[[Sequence[Instruction], EmitScope], None]) -> None:
         function, code, loop, body = self._function, self._code, self._loop, self._body
-        for carry, source, buffer in zip(self._carries, self._scope.inputs, body.outputs, strict=False):
-            function.copy(carry, source, buffer.nbytes)
+        self.start_carries()
         code.store(self._counter(), code.constant(0))
         resume, test, iteration, end = (code.fresh() for _ in range(4))
         function.resumes.append(resume)
@@ -148,10 +157,8 @@ class LoopEmitter:
             code.leave_if(count >= min(limit, 2**62), f"i64 {function.status(TooMany(limit))}")
         if self._entry is not None and loop.stacked:
             self._require_room(self._entry, count + 1 if loop.is_while else self._length())
-        inner = self._body_scope()
-        emit_body(body.instructions, inner)
-        for k in self._control.staged:
-            code.copy(self._carries[k](), inner.outputs[k](), body.outputs[k].nbytes)
+        emit_body(body.instructions, self.body_scope())
+        self.pass_carries_on()
         code.store(self._counter(), code.load(self._counter(), INT64) + 1)
         function.fuel.set(function.fuel.get() - int(_own_cost(body) + COPY_NS_PER_BYTE * self._control.staged_bytes))
         code.either(function.fuel.get() <= 0, lambda: self._leave_for_now(PAUSED), None)
@@ -165,6 +172,15 @@ class LoopEmitter:
                     code.store(code.at(stack(), 8 * i), number)
         if loop.is_while:
             code.store(self._scope.outputs[-1](), count)
+
+    def start_carries(self) -> None:
+        for carry, source, buffer in zip(self._carries, self._scope.inputs, self._body.outputs, strict=False):
+            self._function.copy(carry, source, buffer.nbytes)
+
+    def pass_carries_on(self) -> None:
+        written = self.body_scope().outputs
+        for k in self._control.staged:
+            self._code.copy(self._carries[k](), written[k](), self._body.outputs[k].nbytes)
 
     def _length(self) -> Value:
         code, length = self._code, self._loop.length
@@ -189,11 +205,11 @@ class LoopEmitter:
 
         code.either(records > code.load(code.at("%p0", entry + 8), INT64), ask, None)
 
-    def _body_scope(self) -> EmitScope:
+    def body_scope(self) -> EmitScope:
         code, loop, body, scope = self._code, self._loop, self._body, self._scope
 
         def position() -> Value:
-            iteration = code.load(self._counter(), INT64)
+            iteration = code.load(self._counter(), INT64) if self._iteration is None else self._iteration
             return self._length() - 1 - iteration if loop.reverse else iteration
 
         def row_of(stack: Address, row: Allocation) -> Address:

@@ -54,6 +54,8 @@ _STEP_BYTES, _LINE_BYTES = 400, 30
 _ENTRY_COST = 2_000
 # LLVM takes more than twice as long for a function that is twice as long.
 _MAX_RUN = 400
+# A thread of a team returns to Python after about this much work. To gather the team again takes some 0.1 ms.
+_TEAM_COST = 5_000_000
 _MAX_OWN_BLOCK = 4 * LARGE_BYTES
 # On the event loop, loops look at the clock more often.
 _ATTEMPT_FUEL = entry.FUEL // 4
@@ -195,15 +197,9 @@ class NativePlan(Attemptable):
                         raise
                     status = FAILED  # perhaps only at a check that stands for a mask
             elif shared:
-                teams.reset(frame)
-                function = self._functions[i]
-                count = min(max(part_count(shared.cost, budget.threads), budget.threads), shared.widest)
-                most = shared.chunks if count <= budget.threads else -(-shared.chunks // count)
-                if count == 1:
-                    function(frame, most)
-                while teams.chunks_done(frame) < shared.chunks:
-                    # A part may outlive this generator, so it holds the code and the memory itself.
-                    yield [functools.partial(_share, function, frame, most, self, block, inputs, results)] * count
+                # A part may outlive this generator, so it holds the code and the memory itself.
+                part = functools.partial(_share, self._functions[i], frame, (self, block, inputs, results))
+                yield from _as_a_team(part, frame, shared, budget.threads, isinstance(first, ControlFlow))
                 status = teams.status_of(frame)
             else:
                 while (status := self._functions[i](frame, fuel)) == PAUSED or status >= STOPPED:
@@ -265,8 +261,26 @@ def _attend(stop: Stop, frame: int, stacks: Stacks) -> None:
     numbers[0], numbers[1] = stacks.grown(numbers[0], stop.record, numbers[2])
 
 
-def _share(function: Any, frame: int, most: int, *held: object) -> None:
+def _share(function: Any, frame: int, held: object, most: int) -> None:
     function(frame, most)
+
+
+def _as_a_team(
+    part: Callable[[int], None], frame: int, load: teams.Workload, threads: int, is_loop: bool
+) -> Work[None]:
+    """`part` takes the most chunks that it may compute. A long loop goes in rounds, so that it can be cancelled."""
+    teams.reset(frame)
+    count = min(max(part_count(load.cost, threads), threads), load.widest)
+    most = load.chunks if count <= threads else -(-load.chunks // count)
+    if is_loop:
+        count, most = min(threads, load.widest), math.ceil(load.chunks * _TEAM_COST / load.cost)
+    while teams.chunks_done(frame) < load.chunks and not teams.status_of(frame):
+        if count == 1:
+            part(most)
+        else:
+            yield [functools.partial(part, most)] * count
+        if is_loop and teams.chunks_done(frame) < load.chunks:
+            yield None
 
 
 def _stages(instructions: Sequence[Instruction]) -> list[Sequence[Instruction]]:
@@ -286,12 +300,16 @@ def _cost(run: Sequence[Instruction]) -> float:
     return sum(x.cost for x in run if not isinstance(x, ControlFlow) or x.bound.op is IF)
 
 
+def _stands_alone(instruction: Instruction) -> bool:
+    return isinstance(instruction, Interpreted) or teams.is_shared_loop(instruction)
+
+
 def _short_runs(instructions: Sequence[Instruction]) -> Iterator[list[Instruction]]:
     run: list[Instruction] = []
     cost = 0.0
     for instruction in instructions:
-        alone = isinstance(instruction, Interpreted) or (run and isinstance(run[0], Interpreted))
-        if run and (alone or len(run) == _MAX_RUN or cost > TIME_SLICE_S * 1e9):
+        is_full = len(run) == _MAX_RUN or cost > TIME_SLICE_S * 1e9
+        if run and (is_full or _stands_alone(instruction) or _stands_alone(run[0])):
             yield run
             run, cost = [], 0.0
         run.append(instruction)
@@ -300,8 +318,11 @@ def _short_runs(instructions: Sequence[Instruction]) -> Iterator[list[Instructio
 
 
 def _can_be_one_stage(first: Sequence[Instruction], second: Sequence[Instruction]) -> bool:
-    is_short = len(first) + len(second) <= _MAX_RUN and _cost(first) <= TIME_SLICE_S * 1e9
-    return is_short and not any(isinstance(run[0], Interpreted) or teams.is_shared(run) for run in (first, second))
+    if len(first) + len(second) > _MAX_RUN or _stands_alone(first[0]) or _stands_alone(second[0]):
+        return False
+    if teams.is_shared(first) or teams.is_shared(second):
+        return teams.is_shared(both := [*first, *second]) and _cost(both) <= 2 * _TEAM_COST
+    return _cost(first) <= TIME_SLICE_S * 1e9
 
 
 class _Memory:

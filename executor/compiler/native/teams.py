@@ -3,19 +3,24 @@
 The run is a list of phases, each of one or more chunks, and all the chunks are numbered in order. A thread takes the
 next number once every earlier phase is finished. So it only ever waits for a chunk that another thread is computing,
 one thread is enough, and one that comes late holds nobody up. If the wait is long, it leaves the rest to that other.
+A Scan is the phases of its body, over and over.
 """
 
 import ctypes
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from tapewire.executor.compiler.native.llvm.entry import CHUNKS_DONE, NEXT_CHUNK, TEAM_STATUS
 from tapewire.executor.compiler.native.llvm.ir import Cell, IrFunction, Module, Value
-from tapewire.executor.compiler.native.nests.instructions import Assertion, Copy, Instruction, Launch
+from tapewire.executor.compiler.native.nests.instructions import Assertion, ControlFlow, Copy, Instruction, Launch
+from tapewire.executor.ir.graph_ops import SCAN
 from tapewire.wire.dtypes import BOOL, INT64
 
 # Waking a second thread pays once it can share this much.
 _SHARE_COST = 80_000
+# Within a loop, the threads are awake already.
+_ITERATION_SHARE_COST = 16_000
 # The others would spin for too long beside a launch that costs more, and cannot be shared.
 _MOST_ALONE_COST = 150_000
 # Each is some hundreds of microseconds: x86 has an instruction that slows a spinning thread down.
@@ -23,9 +28,14 @@ _SPINS, _SPINS_WITH_PAUSE = 500_000, 15_000
 
 
 class Phase(NamedTuple):
-    # Of the frame and a chunk's number. It returns 0 unless a check has failed.
+    # Of the frame, a chunk's number and an iteration's. It returns 0 unless a check has failed.
     function: str
     chunks: int
+
+
+class Repeat(NamedTuple):
+    phases: Sequence[Phase]
+    times: int
 
 
 class Workload(NamedTuple):
@@ -45,14 +55,33 @@ def suits_a_team(instruction: Instruction) -> bool:
     return (isinstance(instruction, Launch | Copy) or only_fails) and is_brief
 
 
+def _shareable_cost(run: Sequence[Instruction]) -> float:
+    return sum(x.cost for x in run if chunks_of(x) > 1) if all(map(suits_a_team, run)) else 0
+
+
+def is_shared_loop(instruction: Instruction) -> TypeGuard[ControlFlow]:
+    if not isinstance(instruction, ControlFlow) or instruction.bound.op is not SCAN:
+        return False
+    cost = _shareable_cost(instruction.bodies[0].instructions)
+    return cost >= max(_ITERATION_SHARE_COST, instruction.bodies[0].cost / 2, _SHARE_COST / turns_of(instruction))
+
+
+def turns_of(scan: ControlFlow) -> int:
+    length: int = scan.bound.attrs["length"]
+    return length
+
+
 def is_shared(run: Sequence[Instruction]) -> bool:
-    return sum(x.cost for x in run if chunks_of(x) > 1) >= _SHARE_COST and all(map(suits_a_team, run))
+    return _shareable_cost(run) >= _SHARE_COST or (len(run) == 1 and is_shared_loop(run[0]))
 
 
 def workload(run: Sequence[Instruction]) -> Workload | None:
     """None for a run that is not shared."""
     if not is_shared(run):
         return None
+    if is_shared_loop(scan := run[0]):
+        chunks = [chunks_of(phase[0]) for phase in in_phases(scan.bodies[0].instructions)] + [1] * bool(scan.staged)
+        return Workload(scan.cost, 1 + turns_of(scan) * sum(chunks), max(chunks))
     chunks = [chunks_of(phase[0]) for phase in in_phases(run)]
     return Workload(sum(x.cost for x in run), sum(chunks), max(chunks))
 
@@ -67,21 +96,21 @@ def in_phases(run: Sequence[Instruction]) -> list[list[Instruction]]:
     return phases
 
 
-def define_team(module: Module, name: str, phases: Sequence[Phase]) -> None:
+def define_team(module: Module, name: str, repeats: Sequence[Repeat]) -> None:
     """A function of the frame, and of the most chunks that this call may take."""
     code = IrFunction(module, name, "i64", ["ptr", "i64"])
     following, done, status = (code.at("%p0", offset) for offset in (NEXT_CHUNK, CHUNKS_DONE, TEAM_STATUS))
-    allowance, start = Cell(Value(code, "%p1", INT64)), 0
+    allowance = Cell(Value(code, "%p1", INT64))
 
     def read(pointer: str) -> Value:
         return code.value(f"load atomic i64, ptr {pointer} acquire, align 8", INT64)
 
-    def compute(phase: Phase, chunk: Value) -> None:
-        returned = code.call("i64", phase.function, "ptr %p0", chunk)
+    def compute(phase: Phase, chunk: Value, iteration: Value) -> None:
+        returned = code.call("i64", phase.function, "ptr %p0", chunk, iteration)
         failed = Value(code, returned, INT64).ne(0)
         code.either(failed, lambda: code.emit(f"store atomic i64 {returned}, ptr {status} release, align 8"), None)
 
-    for phase in phases:
+    def share(phase: Phase, start: Value, iteration: Value) -> None:
         look, test, wait, take, work, end = (code.fresh() for _ in range(6))
         spins = Cell(code.constant(_SPINS_WITH_PAUSE if module.host.is_x86 else _SPINS))
         code.enter(look)
@@ -98,12 +127,22 @@ def define_team(module: Module, name: str, phases: Sequence[Phase]) -> None:
         exchanged = code.assign(f"cmpxchg ptr {following}, {number}, {number + 1} monotonic monotonic")
         code.branch(code.value(f"extractvalue {{i64, i1}} {exchanged}, 1", BOOL), work, look)
         code.emit(f"{work}:")
-        code.either(read(status).eq(0), lambda: compute(phase, number - start), None)  # noqa: B023
+        code.either(read(status).eq(0), functools.partial(compute, phase, number - start, iteration), None)
         code.assign(f"atomicrmw add ptr {done}, i64 1 release")
         allowance.set(allowance.get() - 1)
         code.leave_if(allowance.get().eq(0), "i64 0")
         code.emit(f"br label %{look}\n{end}:")
-        start += phase.chunks
+
+    first = 0
+    for phases, times in repeats:
+        each = sum(phase.chunks for phase in phases)
+        reached = (read(following) - first).binary("udiv", each) if times > 1 else 0
+        with code.span(reached, times) as iteration:
+            start = iteration * each + first
+            for phase in phases:
+                share(phase, start, iteration)
+                start = start + phase.chunks
+        first += times * each
     code.emit("ret i64 0")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from tapewire.executor.compiler.native.host import TargetCpu
 from tapewire.executor.compiler.native.lowering import (  # noqa: F401
+    convolution,
     formulas,
     indexed,
     linalg,
@@ -31,14 +32,14 @@ from tapewire.executor.compiler.native.nests.instructions import (
 from tapewire.executor.compiler.native.nests.nesting import launches
 from tapewire.executor.compiler.native.nests.placement import place
 from tapewire.executor.compiler.native.pacing import NotCompiledError, yield_gil
-from tapewire.executor.compiler.native.procedures.procedure import Procedure
+from tapewire.executor.compiler.native.procedures.procedure import CHUNK_COST, SCAN_CHUNK_COST, Procedure
 from tapewire.executor.compiler.passes.loops.in_place import PartialWrites, is_big
 from tapewire.executor.compiler.passes.loops.products import products_after_loops
 from tapewire.executor.compiler.passes.optimistic import optimistic
 from tapewire.executor.compiler.passes.simplify import runnable
 from tapewire.executor.compiler.plans.layout import aligned
 from tapewire.executor.ir.graph import Graph, subgraphs
-from tapewire.executor.ir.graph_ops import IF, TURNS, loop_of
+from tapewire.executor.ir.graph_ops import IF, SCAN, TURNS, loop_of
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.kernels import Routine
 from tapewire.wire.dtypes import DTYPES
@@ -68,7 +69,7 @@ class Translator:
         self._fusion_limit = fusion_limit
         self._bodies: dict[Graph, NativeProgram] = {}
 
-    def translate(self, graph: Graph, is_body: bool = False) -> NativeProgram:
+    def translate(self, graph: Graph, is_body: bool = False, chunk_cost: int = CHUNK_COST) -> NativeProgram:
         graph = optimistic(graph) if self._hopeful else graph
         if self._fusion_limit is None:  # it takes memory, so later tries do without
             graph = products_after_loops(graph, runnable)
@@ -92,7 +93,7 @@ class Translator:
             if not isinstance(work, Group):
                 instructions += self._instructions(work, names)
             elif 0 not in work.shape:
-                instructions += launches(work, self._host, names)
+                instructions += launches(work, self._host, names, chunk_cost)
         instructions += [Copy([x], [outputs[k]], Pointer(x), shares=[(x, outputs[k])]) for k, x in copied.items()]
         return place(graph, instructions, inputs, outputs)
 
@@ -130,7 +131,8 @@ class Translator:
             return None
         for graph in graphs:
             if graph not in self._bodies:
-                self._bodies[graph] = self.translate(runnable(graph), is_body=True)
+                chunk_cost = SCAN_CHUNK_COST if bound.op is SCAN else CHUNK_COST  # a team may share each iteration
+                self._bodies[graph] = self.translate(runnable(graph), True, chunk_cost)
         bodies = [self._bodies[graph] for graph in graphs]
         return bodies if all(map(_suits_a_native_loop, bodies)) else None
 

@@ -25,6 +25,7 @@ _PROPAGATING = {
     **dict.fromkeys(["MatMul", "BatchMatMulV2", "ConcatV2", "Pack", "Pad", "Tile", "_SliceAdd"], slice(None)),
     **dict.fromkeys(["Reshape", "ExpandDims", "Squeeze", "Transpose", "ReverseV2", "BroadcastTo"], slice(None)),
     **dict.fromkeys(["RealDiv", *_GUARDS], slice(1)),
+    "_Conv2DFilter": slice(1, None),
     "ScatterAdd": slice(None, None, 2),
 }
 

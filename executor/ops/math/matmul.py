@@ -78,13 +78,24 @@ def _multiply_views(a: Array, b: Array, out: Array | None = None) -> Array:
     return out
 
 
+def _as_one_product(a: Array, b: Array, out: Array) -> tuple[Array, Array, Array]:
+    """Matrices that share `b` are the rows of one, so that BLAS packs `b` once."""
+    if a.ndim > 2 == b.ndim and out.size and a.size and a.flags.c_contiguous and out.flags.c_contiguous:
+        return a.reshape(-1, a.shape[-1]), b, out.reshape(-1, out.shape[-1])
+    return a, b, out
+
+
 def _product(bound: BoundOp) -> Kernel:
     flip_a, flip_b = bound.attrs.values()
     are_small = max(x.size for x in bound.inputs) <= _LONG_SUM
 
     def kernel(a: Array, b: Array, out: Array | None = None) -> Any:
         a, b = a.mT if flip_a else a, b.mT if flip_b else b
-        return np.matmul(for_blas(a), for_blas(b), out=out) if are_small else _multiply_views(a, b, out)
+        if are_small:
+            return np.matmul(for_blas(a), for_blas(b), out=out)
+        out = np.empty(bound.outputs[0].shape, a.dtype) if out is None else out
+        _multiply_views(*_as_one_product(a, b, out))
+        return out
 
     return widened(kernel, FLOAT16) if bound.inputs[0].dtype == FLOAT16 else kernel
 
@@ -95,6 +106,7 @@ def _split(bound: BoundOp, inputs: Sequence[Array], out: Array, count: int) -> l
         return [lambda: np.copyto(out, bound.kernel(*inputs))]
     a, b = (x.mT if flip else x for x, flip in zip(inputs, bound.attrs.values(), strict=True))
     a, b = (for_blas(x) if x.nbytes <= _COPIED_BYTES else x for x in (a, b))
+    a, b, out = _as_one_product(a, b, out)
     rows, columns = out.shape[-2:]
     step = -(-max(rows, columns) // (16 * count)) * 16
     cuts = [slice(start, start + step) for start in range(0, max(rows, columns), step)]

@@ -27,6 +27,7 @@ EXACT = {
     "Sin": mp.sin,
     "Cos": mp.cos,
     "Erf": mp.erf,
+    "Erfc": mp.erfc,
     **{name: getattr(mp, name.lower()) for name in ("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh")},
 }
 # In float64 these are exact enough to judge float32, and quick enough for millions of points.
@@ -35,6 +36,7 @@ WIDE = {
     "Sigmoid": special.expit,
     "Softplus": lambda x: np.logaddexp(x, 0),
     "Erf": special.erf,
+    "Erfc": special.erfc,
 }
 DTYPES = [np.float32, np.float64]
 
@@ -66,6 +68,7 @@ def samples(name, dtype, rng):
         signs * np.exp(rng.uniform(-20, 22 if name in ("Sin", "Cos", "Tan") else 0, 500)),
         1 + signs * np.exp(rng.uniform(-16, 0, 500)),
         -1 + np.exp(rng.uniform(-16, 0, 100)),
+        rng.uniform(25, 28, 100) if name == "Erfc" else [],
         *(edge + rng.uniform(-3, 3, 100) for edge in (largest, smallest, smallest / 2, math.log(info.tiny))),
         np.round(np.exp(rng.uniform(0, 21, 400))) * (math.pi / 2) if name in ("Sin", "Cos", "Tan") else [],
     ]

@@ -276,3 +276,20 @@ def erf(x: Value) -> Value:
     tail = polynomial("erf_tail", 1 / (size + fits.ERF_SHIFT) - fits.ERF_CENTRE)
     far = (-tail).fma((p + 1) * _two_to(k, x.dtype), 1)
     return (size < fits.ERF_SPLIT).select(size * polynomial("erf", square), far).intrinsic("copysign", x)
+
+
+def _square_error(x: Value, square: Value) -> Value:
+    if x.code.module.host.has_fma:
+        return x.fma(x, -square)
+    high, low = _halves(x)
+    return (high * high - square) + high * low * 2 + low * low
+
+
+def erfc(x: Value) -> Value:
+    size = _not_above(abs(x), math.sqrt(_exp_limit(x.dtype)))
+    square, inverse = size * size, 1 / (size + fits.ERFC_CENTRE)
+    p, k = _exp_parts(-square, -_square_error(size, square))
+    # Near -1 this rounds once, where (size - centre) * inverse would three times.
+    scale = polynomial("erfc", (size * 2).fma(inverse, -1))
+    tail = scaled((scale.fma(p, scale) + p + 1) / size.fma(2, 1), k)
+    return (x < 0).select(2 - tail, tail)

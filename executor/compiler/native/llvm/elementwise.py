@@ -191,7 +191,7 @@ FORMULAS = {
     "Pow": ScalarRule(elementary.power, 120),
     "Xlogy": ScalarRule(lambda x, y: x.eq(0).select(0, x * elementary.log(y)), 35),
     "_Hypot": _c("hypot"),
-    "Erfc": _c("erfc"),
+    "Erfc": ScalarRule(elementary.erfc, 60),
     "Xlog1py": ScalarRule(lambda x, y: x.eq(0).select(0, x * elementary.log1p(y)), 45),
     **{name: _c(name.lower()) for name in ("Log2", "Log10", "Cbrt", "Asinh", "Acosh", "Atanh")},
     **{name: _c(f"scipy.special.{name.lower()}") for name in ("Gamma", "Erfinv", "Erfcx", "Ndtri", "Betainc")},

@@ -19,6 +19,9 @@ ERF_SPLIT = 1.0
 ERF_SHIFT = 2.0
 ERF_CENTRE = 0.25
 ERF_END = 6.0
+# erfc is computed in the variable (x - ERFC_CENTRE) / (x + ERFC_CENTRE), and is 0 in float64 from _ERFC_END on.
+ERFC_CENTRE = 3.0
+_ERFC_END = 27.5
 
 
 def _series(x: Decimal, coefficient: Callable[[int], Decimal]) -> Decimal:
@@ -46,9 +49,20 @@ def _erf_over_x(square: Decimal) -> Decimal:
     return 2 / _pi().sqrt() * _series(-square, lambda n: _over_factorial(n) / (2 * n + 1))
 
 
-def _scaled_erfc(t: Decimal) -> Decimal:
-    x = 1 / (t + Decimal(ERF_CENTRE)) - Decimal(ERF_SHIFT)
-    return (1 - x * _erf_over_x(x * x)) * (x * x).exp()
+def _erfcx(x: Decimal) -> Decimal:
+    """exp(x^2) erfc(x). Where the series would cancel, it is Laplace's continued fraction."""
+    if x <= 4:
+        return (1 - x * _erf_over_x(x * x)) * (x * x).exp()
+    return 1 / _pi().sqrt() / functools.reduce(lambda rest, n: x + n / (2 * rest), range(80, 0, -1), x)
+
+
+def _erf_tail(t: Decimal) -> Decimal:
+    return _erfcx(1 / (t + Decimal(ERF_CENTRE)) - Decimal(ERF_SHIFT))
+
+
+def _erfc_scale(t: Decimal) -> Decimal:
+    x = Decimal(ERFC_CENTRE) * (1 + t) / (1 - t)
+    return (1 + 2 * x) * _erfcx(x) - 1
 
 
 _CONSTANTS: dict[str, Callable[[], Decimal]] = {
@@ -72,7 +86,8 @@ _TARGETS: dict[str, tuple[Callable[[Decimal], Decimal], float, float, float]] = 
     "sinh": (lambda z: _series(z, lambda n: _over_factorial(2 * n + 3)), 0, 1, 0.25),
     "atan": (lambda z: -_series(-z, lambda n: 1 / Decimal(2 * n + 3)), 0, 0.25, 0.5),
     "erf": (_erf_over_x, 0, ERF_SPLIT**2, 0.1),
-    "erf_tail": (_scaled_erfc, 1 / (ERF_END + ERF_SHIFT) - ERF_CENTRE, 1 / (ERF_SPLIT + ERF_SHIFT) - ERF_CENTRE, 0.2),
+    "erf_tail": (_erf_tail, 1 / (ERF_END + ERF_SHIFT) - ERF_CENTRE, 1 / (ERF_SPLIT + ERF_SHIFT) - ERF_CENTRE, 0.2),
+    "erfc": (_erfc_scale, -1, (_ERFC_END - ERFC_CENTRE) / (_ERFC_END + ERFC_CENTRE), 0.1),
 }
 
 

@@ -383,6 +383,19 @@ def interleaved(values: Sequence[Value]) -> Value:
     return parts[0].shuffled([lane * width + k for lane in range(lanes) for k in range(count)])
 
 
+def transposed(rows: Sequence[Value]) -> Sequence[Value]:
+    """Of a square whose side is a power of two. Each round zips the first half of the rows with the second."""
+    side, half = len(rows), len(rows) // 2
+
+    def zipped(a: Value, b: Value, start: int) -> Value:
+        picks = ", ".join(f"i32 {start + i // 2 + i % 2 * side}" for i in range(side))
+        return a.code.value(f"shufflevector {a}, {b}, <{side} x i32> <{picks}>", a.dtype, side)
+
+    for _ in range(half.bit_length()):
+        rows = [zipped(a, b, start) for a, b in zip(rows[:half], rows[half:], strict=True) for start in (0, half)]
+    return rows
+
+
 def _spaced(x: Value, stride: int) -> Value:
     """The lanes `stride` apart with zeros between, in a vector whose length is a power of two."""
     positions = range(x.lanes << (stride - 1).bit_length())

@@ -54,13 +54,13 @@ def _index(ranges: list[range]) -> Index:
     return tuple(along(axis, len(ranges), part.step * (len(part) > 1), part[0]) for axis, part in enumerate(ranges))
 
 
-def _cut(b: Builder, x: LazyTensor, ranges: list[range]) -> LazyTensor:
+def cut(b: Builder, x: LazyTensor, ranges: list[range]) -> LazyTensor:
     return b.view(x, tuple(map(len, ranges)), _index(ranges))
 
 
 @rule("Slice", "StridedSlice", "ReverseV2", moves=True)
 def _slice(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
-    return _cut(b, x, _ranges(x.shape, view_index(bound)))
+    return cut(b, x, _ranges(x.shape, view_index(bound)))
 
 
 @rule("Split", "Unpack", moves=True)
@@ -68,7 +68,7 @@ def _split(b: Builder, bound: BoundOp, x: LazyTensor) -> list[LazyTensor]:
     axis = bound.attrs["axis"]
     length = x.shape[axis] // len(bound.outputs)
     cuts = (slice(start, start + length) for start in range(0, x.shape[axis], length))
-    return [_cut(b, x, _ranges(x.shape, (*[slice(None)] * axis, cut))) for cut in cuts]
+    return [cut(b, x, _ranges(x.shape, (*[slice(None)] * axis, part))) for part in cuts]
 
 
 @rule("ConcatV2", "Pack", moves=True)
@@ -114,11 +114,19 @@ def _embedded(b: Builder, x: LazyTensor, shape: Shape, ranges: list[range]) -> t
     return inside, b.shifted(x, shape, index)
 
 
+def padded(b: Builder, x: LazyTensor, sides: Sequence[tuple[int, int]]) -> LazyTensor:
+    shape = tuple(before + size + after for (before, after), size in zip(sides, x.shape, strict=True))
+    if shape == x.shape:
+        return x
+    ranges = [range(before, before + size) for (before, _), size in zip(sides, x.shape, strict=True)]
+    inside, placed = _embedded(b, x, shape, ranges)
+    assert inside is not None
+    return b.map("SelectV2", inside, placed, 0)
+
+
 @rule("Pad")
 def _pad(b: Builder, bound: BoundOp, x: LazyTensor) -> LazyTensor:
-    ranges = [range(before, before + size) for (before, _), size in zip(bound.attrs["paddings"], x.shape, strict=True)]
-    inside, placed = _embedded(b, x, bound.outputs[0].shape, ranges)
-    return placed if inside is None else b.map("SelectV2", inside, placed, 0)
+    return padded(b, x, bound.attrs["paddings"])
 
 
 @rule("_SliceAdd")
@@ -146,11 +154,11 @@ def _added_into_stride(b: Builder, base: LazyTensor, addend: LazyTensor, ranges:
     """A slice of step n is a run of neighbours in one of the n interleaved slices `base[i::n]`."""
     part, count = ranges[axis], abs(ranges[axis].step)
     cuts = [_ranges(base.shape, (*[slice(None)] * axis, slice(i, None, count))) for i in range(count)]
-    slices = list(b.interleaved.get((base, axis, count)) or (_cut(b, base, cut) for cut in cuts))
+    slices = list(b.interleaved.get((base, axis, count)) or (cut(b, base, part) for part in cuts))
     (first, chosen), step = divmod(part[0], count), part.step // count
     within = [*ranges[:axis], range(first, first + step * len(part), step), *ranges[axis + 1 :]]
     slices[chosen] = _added_into(b, slices[chosen], addend, within)
-    targets = [dense(base.shape).of(_index(cut), len(cut)) for cut in cuts]
+    targets = [dense(base.shape).of(_index(part), len(part)) for part in cuts]
     result = b.assemble(base.shape, list(zip(slices, targets, strict=True)))
     b.interleaved[result, axis, count] = slices
     return result

@@ -139,8 +139,8 @@ def _arranged(terms: _Terms, sinks: Sequence[Sink], host: TargetCpu) -> Nest:
     return Nest(shape, moved, listed, tuple(sinks), len(terms.pointers), lanes, shape[0])
 
 
-def _chunk_length(nest: Nest, writes: Sequence[Write]) -> int:
-    count = min(nest.cost // CHUNK_COST, max(USUAL_CHUNKS, min(nest.cost // _LONG_CHUNK_COST, _MAX_CHUNKS)))
+def _chunk_length(nest: Nest, writes: Sequence[Write], chunk_cost: int) -> int:
+    count = min(nest.cost // chunk_cost, max(USUAL_CHUNKS, min(nest.cost // _LONG_CHUNK_COST, _MAX_CHUNKS)))
     for sink, write in zip(nest.sinks, writes, strict=True):
         if write.partial:
             count = 1
@@ -150,7 +150,7 @@ def _chunk_length(nest: Nest, writes: Sequence[Write]) -> int:
     return -(-nest.shape[0] // (max(int(count), 1) * unit)) * unit
 
 
-def launches(group: Group, host: TargetCpu, op_names: Sequence[str] = ()) -> list[Launch]:
+def launches(group: Group, host: TargetCpu, op_names: Sequence[str] = (), chunk_cost: int = CHUNK_COST) -> list[Launch]:
     """The group's loop, between those that start and finish its reductions."""
     terms, sinks, targets = _Terms(group), [], []
     for write in group.writes:
@@ -162,7 +162,7 @@ def launches(group: Group, host: TargetCpu, op_names: Sequence[str] = ()) -> lis
         sinks.append(Sink(value, access, write.combine))
         terms.origins.add(write.origin)
     nest = _arranged(terms, sinks, host)
-    nest = dataclasses.replace(nest, chunk_length=_chunk_length(nest, group.writes))
+    nest = dataclasses.replace(nest, chunk_length=_chunk_length(nest, group.writes, chunk_cost))
     pointers = [Pointer(buffer, start) for buffer, (_, start) in terms.pointers.items()]
 
     before: list[Launch] = []

@@ -27,6 +27,7 @@ class Procedure(abc.ABC):
 
 # Chunks depend on the work alone, never on the threads, so a sum is always added up in the same order.
 CHUNK_COST = 25_000
+SCAN_CHUNK_COST = 3_000
 USUAL_CHUNKS = 16
 
 
