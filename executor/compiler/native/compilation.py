@@ -57,9 +57,13 @@ def compiled(
         return composite(bound, body_for)
 
     # Long loops are best, unless they keep too many operands alive or stream through too many at once.
-    programs = (Translator(host, routine_of, limit, exact is not None).translate(graph) for limit in _FUSION_LIMITS)
-    program = next((p for p in programs if _fits(p, plain) and _most_streams(p) <= _MAX_STREAMS), None)
-    if program is None:
+    has_room = True
+    for limit in _FUSION_LIMITS:
+        program = Translator(host, routine_of, limit, exact is not None, has_room).translate(graph)
+        if (fits := _fits(program, plain)) and _most_streams(program) <= _MAX_STREAMS:
+            break
+        has_room &= fits
+    else:
         raise NotCompiledError("its loops would need too much memory, or too many operands")
     if only_if_faster and not program.wholly_native and program.cost > plain.cost:
         raise NotCompiledError("too few of its ops have native code")

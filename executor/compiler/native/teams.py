@@ -98,52 +98,58 @@ def in_phases(run: Sequence[Instruction]) -> list[list[Instruction]]:
 
 def define_team(module: Module, name: str, repeats: Sequence[Repeat]) -> None:
     """A function of the frame, and of the most chunks that this call may take."""
+    share = module.once(_define_share, functools.partial(_define_share, module))
     code = IrFunction(module, name, "i64", ["ptr", "i64"])
-    following, done, status = (code.at("%p0", offset) for offset in (NEXT_CHUNK, CHUNKS_DONE, TEAM_STATUS))
-    allowance = Cell(Value(code, "%p1", INT64))
-
-    def read(pointer: str) -> Value:
-        return code.value(f"load atomic i64, ptr {pointer} acquire, align 8", INT64)
-
-    def compute(phase: Phase, chunk: Value, iteration: Value) -> None:
-        returned = code.call("i64", phase.function, "ptr %p0", chunk, iteration)
-        failed = Value(code, returned, INT64).ne(0)
-        code.either(failed, lambda: code.emit(f"store atomic i64 {returned}, ptr {status} release, align 8"), None)
-
-    def share(phase: Phase, start: Value, iteration: Value) -> None:
-        look, test, wait, take, work, end = (code.fresh() for _ in range(6))
-        spins = Cell(code.constant(_SPINS_WITH_PAUSE if module.host.is_x86 else _SPINS))
-        code.enter(look)
-        number = read(following)
-        code.branch(number < start + phase.chunks, test, end)
-        code.emit(f"{test}:")
-        code.branch(read(done) < start, wait, take)
-        code.emit(f"{wait}:")
-        if module.host.is_x86:
-            code.call("void", "llvm.x86.sse2.pause")
-        spins.set(spins.get() - 1)
-        code.leave_if(spins.get().eq(0), "i64 0")
-        code.emit(f"br label %{look}\n{take}:")
-        exchanged = code.assign(f"cmpxchg ptr {following}, {number}, {number + 1} monotonic monotonic")
-        code.branch(code.value(f"extractvalue {{i64, i1}} {exchanged}, 1", BOOL), work, look)
-        code.emit(f"{work}:")
-        code.either(read(status).eq(0), functools.partial(compute, phase, number - start, iteration), None)
-        code.assign(f"atomicrmw add ptr {done}, i64 1 release")
-        allowance.set(allowance.get() - 1)
-        code.leave_if(allowance.get().eq(0), "i64 0")
-        code.emit(f"br label %{look}\n{end}:")
-
-    first = 0
+    allowance, first = Cell(Value(code, "%p1", INT64)), 0
     for phases, times in repeats:
         each = sum(phase.chunks for phase in phases)
-        reached = (read(following) - first).binary("udiv", each) if times > 1 else 0
+        reached = (_read(code, NEXT_CHUNK) - first).binary("udiv", each) if times > 1 else 0
         with code.span(reached, times) as iteration:
             start = iteration * each + first
             for phase in phases:
-                share(phase, start, iteration)
-                start = start + phase.chunks
+                end = start + phase.chunks
+                arguments = (f"ptr @{phase.function}", start, end, iteration, allowance.get())
+                allowance.set(Value(code, code.call("i64", share, "ptr %p0", *arguments), INT64))
+                code.leave_if(allowance.get().eq(0), "i64 0")
+                start = end
         first += times * each
     code.emit("ret i64 0")
+
+
+def _read(code: IrFunction, offset: int) -> Value:
+    return code.value(f"load atomic i64, ptr {code.at('%p0', offset)} acquire, align 8", INT64)
+
+
+def _define_share(module: Module, name: str) -> None:
+    """Takes a thread's part in one phase. It returns how many more chunks that may take, or 0 if it is to leave."""
+    code = IrFunction(module, name, "i64", ["ptr", "ptr", "i64", "i64", "i64", "i64"], "noinline")
+    start, end, iteration, most = (Value(code, parameter, INT64) for parameter in code.parameters[2:])
+    following, done, status = (code.at("%p0", offset) for offset in (NEXT_CHUNK, CHUNKS_DONE, TEAM_STATUS))
+    allowance, spins = Cell(most), Cell(code.constant(_SPINS_WITH_PAUSE if module.host.is_x86 else _SPINS))
+
+    def compute() -> None:
+        returned = Value(code, code.call_target("i64", "%p1", "ptr %p0", number - start, iteration), INT64)
+        code.either(returned.ne(0), lambda: code.emit(f"store atomic {returned}, ptr {status} release, align 8"), None)
+
+    look, wait, take, work = (code.fresh() for _ in range(4))
+    code.enter(look)
+    number = _read(code, NEXT_CHUNK)
+    code.leave_if(number >= end, allowance.get())
+    code.branch(_read(code, CHUNKS_DONE) < start, wait, take)
+    code.emit(f"{wait}:")
+    if module.host.is_x86:
+        code.call("void", "llvm.x86.sse2.pause")
+    spins.set(spins.get() - 1)
+    code.leave_if(spins.get().eq(0), "i64 0")
+    code.emit(f"br label %{look}\n{take}:")
+    exchanged = code.assign(f"cmpxchg ptr {following}, {number}, {number + 1} monotonic monotonic")
+    code.branch(code.value(f"extractvalue {{i64, i1}} {exchanged}, 1", BOOL), work, look)
+    code.emit(f"{work}:")
+    code.either(_read(code, TEAM_STATUS).eq(0), compute, None)
+    code.assign(f"atomicrmw add ptr {done}, i64 1 release")
+    allowance.set(allowance.get() - 1)
+    code.leave_if(allowance.get().eq(0), "i64 0")
+    code.emit(f"br label %{look}")
 
 
 def reset(frame: int) -> None:

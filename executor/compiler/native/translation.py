@@ -60,10 +60,18 @@ class Translator:
     """
 
     def __init__(
-        self, host: TargetCpu, routine_of: Callable[[BoundOp], Routine], fusion_limit: int | None, hopeful: bool
+        self,
+        host: TargetCpu,
+        routine_of: Callable[[BoundOp], Routine],
+        fusion_limit: int | None,
+        hopeful: bool,
+        has_room: bool,
     ) -> None:
-        """`routine_of` serves the graph ops that stay with Python. If `hopeful`, masks are left out."""
-        self._hopeful = hopeful
+        """`routine_of` serves the graph ops that stay with Python. If `hopeful`, masks are left out.
+
+        If it `has_room`, it may spend memory to save time.
+        """
+        self._hopeful, self._has_room = hopeful, has_room
         self._host = host
         self._routine_of = routine_of
         self._fusion_limit = fusion_limit
@@ -71,7 +79,7 @@ class Translator:
 
     def translate(self, graph: Graph, is_body: bool = False, chunk_cost: int = CHUNK_COST) -> NativeProgram:
         graph = optimistic(graph) if self._hopeful else graph
-        if self._fusion_limit is None:  # it takes memory, so later tries do without
+        if self._has_room:
             graph = products_after_loops(graph, runnable)
         large = any(spec.large for step in graph.steps for spec in step.bound.outputs)
         fusion_limit = self._fusion_limit or (_FUSION_LIMIT_LARGE if large else _FUSION_LIMIT_SMALL)
