@@ -14,7 +14,7 @@ from tapewire.executor.ops.connectivity import explain_null, upstream
 from tapewire.executor.ops.notation import packed
 from tapewire.executor.ops.parallel import not_replicated, require_readable
 from tapewire.executor.ops.record import OPS, BoundOp
-from tapewire.executor.ops.spec import Spec, spec
+from tapewire.executor.ops.spec import Spec, derivative_spec, spec
 from tapewire.wire import commands
 from tapewire.wire.dtypes import FLOAT64
 from tapewire.wire.errors import FailedPreconditionError, InvalidArgumentError
@@ -116,14 +116,14 @@ class Tape:
             raise InvalidArgumentError(f"mode must be 'auto', 'forward' or 'reverse', but it is {mode!r}.")
         y, (xs, structure) = self._one(target, "jacobian", scalar=False), self._tensors(sources, "sources")
         require_readable("jacobian: the target or a source", *(x._spec for x in (y, *xs)))
-        specs = [x._spec.with_shape(y.shape + x.shape) for x in xs]
+        specs = [derivative_spec(y._spec, x._spec) for x in xs]
         return rebuild(structure, self._derivative(commands.Jacobian, [y], xs, specs, unconnected, mode=mode))
 
     def hessian(self, target: Tensor, sources: Any, unconnected: Unconnected = "none") -> Any:
         """The Hessian of a scalar. For several sources, `hessian[a][b]` has a's shape followed by b's."""
         y, (xs, structure) = self._one(target, "hessian", scalar=True), self._tensors(sources, "sources")
         require_readable("hessian: the target or a source", *(x._spec for x in (y, *xs)))
-        specs = [b._spec.with_shape(a.shape + b.shape) for a in xs for b in xs]
+        specs = [derivative_spec(y._spec, a._spec, b._spec) for a in xs for b in xs]
         blocks = self._derivative(commands.Hessian, [y], xs, specs, unconnected)
         return rebuild(structure, (rebuild(structure, blocks) for _ in xs))
 

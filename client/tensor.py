@@ -160,8 +160,10 @@ def kind_of(value: Any) -> type[Tensor]:
         numbers = np.asarray(value)
         if numbers.dtype.kind == "b":
             return Tensor
-        sizes = np.abs(numbers.astype(float))
+        sizes = np.abs(numbers.astype(complex))
         value = float(sizes.max(initial=0, where=np.isfinite(sizes)))
+    if type(value) is complex:
+        value = max(abs(value.real), abs(value.imag))
     if type(value) is not float:
         return type(value) if isinstance(value, WeakTensor | Mirrored) else Tensor
     if not 65504 < abs(value) < math.inf:

@@ -31,7 +31,11 @@ class _NestingError(InvalidArgumentError):
 
 
 def _is_numbers(value: Any) -> bool:
-    return type(value) is list and bool(value) and all(isinstance(x, int | float) or _is_numbers(x) for x in value)
+    return (
+        type(value) is list
+        and bool(value)
+        and all(isinstance(x, int | float | complex) or _is_numbers(x) for x in value)
+    )
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Structure:

@@ -24,7 +24,7 @@ from tapewire.gradients.transforms.jacobians import Differentiator
 from tapewire.solvers.host import BadStartError, Host
 from tapewire.solvers.unknowns import Layout
 from tapewire.wire.dtypes import Array
-from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.errors import InvalidArgumentError, shown
 from tapewire.wire.pauses import pause
 
 
@@ -87,6 +87,8 @@ class Asked(NamedTuple):
     # Statements of a formula, which end to end are then the value.
     reported: tuple[str, ...] = ()
     mode: Mode = Mode.UNMASKED
+    # Whether the value is residuals, of which a complex one counts as two.
+    residuals: bool = False
 
 
 class Facts(NamedTuple):
@@ -115,10 +117,15 @@ class Flattened(Traceable):
             given |= {name: flat[layout.spans[name]].reshape(layout.shapes[name]).handle for name in names}
         if asked.reported:
             results = _statements(trace, recording, function, list(given.values()), asked.reported)
+            for name, x in zip(asked.reported, results, strict=True):
+                _require_real(f"the reported {shown(name)}", x)
             facts = Facts(Layout({name: x.spec.shape for name, x in zip(asked.reported, results, strict=True)}), [])
             value = op("ConcatV2", *(Term(recording, x).astype("float64").reshape(-1) for x in results)).handle
         else:
             value, warnings = single_value(trace, recording, function, list(given.values()))
+            if asked.residuals and value.spec.is_complex:
+                value = recording.op("Pack", recording.op("Real", value), recording.op("Imag", value))
+            _require_real("the value", value)
             value, facts = recording.op("Cast", value, dtype="float64"), Facts(Layout({}), warnings or [])
         of_tape = Differentiator(trace.dispatcher, tape, asked.mode, self.chunk_bytes)
         again = functools.partial(self._again, trace)
@@ -128,6 +135,11 @@ class Flattened(Traceable):
         other = self._function.derived(Flattened, self._asked._replace(emitter=emitter))
         arguments = [*trace.arguments[: len(self._function.params) + len(self._asked.groups)], *extras]
         return trace.specialised(other, arguments).issue(dispatcher, arguments, trace)
+
+
+def _require_real(what: str, x: Handle) -> None:
+    if x.spec.is_complex:
+        raise InvalidArgumentError(f"{what} must be real, but it is complex; take its real, its imag or its abs.")
 
 
 def _statements(

@@ -94,6 +94,10 @@ def unknowns_of(
             raise InvalidArgumentError(f"'{field}' names {shown(name)}, which is no input{suggestion(name, inputs)}")
         if inputs[name].dtype.kind == "b":
             raise InvalidArgumentError(f"'{field}' names {shown(name)}, which is bool; an unknown must be a number.")
+        if inputs[name].dtype.kind == "c":
+            raise InvalidArgumentError(
+                f"'{field}' names {shown(name)}, which is complex; an unknown must be real, so write it as a + 1j * b."
+            )
     layout = Layout({name: inputs[name].shape for name in names})
     if not layout.size:
         raise InvalidArgumentError(f"'{field}' must name the unknowns, but it has none with any element.")

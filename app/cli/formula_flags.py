@@ -1,6 +1,7 @@
 """What the commands that take a formula share: their flags, the inputs that those give, and how they end."""
 
 import argparse
+import cmath
 import contextlib
 import json
 import math
@@ -125,7 +126,9 @@ def _value(text: str) -> Any:
         return msgspec.Raw(text.encode())
     except (ValueError, RecursionError):
         pass
-    try:  # JSON has no .5, +1 or inf
+    try:  # JSON has no .5, +1, inf or 1+2j
+        if re.search("[0-9.][jJ]$", text) and cmath.isfinite(number := complex(text.replace(" ", ""))):
+            return {"value": number.real, "imag": number.imag}
         return _finite(text) if re.search("[0-9]", text) else {"value": str(float(text))}
     except ValueError:
         return None

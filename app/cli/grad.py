@@ -58,7 +58,7 @@ def _is_float(value: Any) -> bool:
     if isinstance(value, msgspec.Raw):
         value = json.loads(bytes(value))
     if isinstance(value, dict) and value.get("dtype") is not None:
-        return "float" in str(value["dtype"])
+        return str(value["dtype"]).startswith(("float", "complex"))
     return not is_boolean(value.get("value") if isinstance(value, dict) else value)
 
 

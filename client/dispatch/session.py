@@ -22,7 +22,7 @@ from tapewire.executor.ops.random import KEY
 from tapewire.executor.ops.record import OPS, BoundOp, Role
 from tapewire.executor.ops.spec import Spec, parallel, spec, spec_of
 from tapewire.wire import automatic_ids, commands
-from tapewire.wire.dtypes import DTYPES, FLOAT64, Array
+from tapewire.wire.dtypes import DTYPES, FLOAT64, Array, real_dtype, with_precision
 from tapewire.wire.errors import AlreadyExistsError, FailedPreconditionError, InvalidArgumentError
 from tapewire.wire.replies import ListedTensor
 
@@ -372,9 +372,9 @@ def _signature(operands: Sequence[Any]) -> list[Any]:
 
 
 def _narrowed(operands: list[Any], roles: Sequence[Role]) -> list[Any]:
-    """With each traced Python float in the dtype of the float tensors beside it, where it fits and is no index."""
+    """With each traced Python number in the precision of the float tensors beside it, where it fits and is no index."""
     values = {i: x for i, (x, role) in enumerate(zip(operands, roles, strict=False)) if role is not Role.INDEX}
     typed = [x for x in values.values() if isinstance(x, Tensor) and not isinstance(x, WeakTensor) and x._spec.is_float]
-    dtype = np.result_type(*(x.dtype for x in typed)) if typed else FLOAT64
+    dtype = real_dtype(np.result_type(*(x.dtype for x in typed))) if typed else FLOAT64
     fits = [i for i, x in values.items() if isinstance(x, WeakTensor) and x.NARROWEST.itemsize <= dtype.itemsize < 8]
-    return [x.astype(dtype) if i in fits else x for i, x in enumerate(operands)]
+    return [x.astype(with_precision(x.dtype, dtype)) if i in fits else x for i, x in enumerate(operands)]

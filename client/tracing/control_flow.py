@@ -13,6 +13,7 @@ from tapewire.client.tracing.builder import FunctionBuilder, RemoteFunction, Tra
 from tapewire.client.tracing.function import CallArguments
 from tapewire.client.trees import Structure, TreeDef, conformed, leaves_of, rebuild
 from tapewire.executor.ops.spec import Spec, parallel
+from tapewire.wire.dtypes import real_dtype
 from tapewire.wire.errors import InvalidArgumentError
 
 
@@ -47,7 +48,7 @@ def _trace_with_carries(
     what: str, session: Session, initial: list[Any], trace: Callable[[list[Spec]], TraceResult], whole: bool
 ) -> tuple[list[Tensor], TraceResult]:
     """A carry that starts as a Python number takes the dtype that the body returns for it, and its replicas."""
-    floats = [x.dtype for x in initial if isinstance(x, Tensor) and x._spec.is_float]
+    floats = [real_dtype(x.dtype) for x in initial if isinstance(x, Tensor) and x._spec.is_float]
     guesses = {int: "int64", float: np.result_type(*floats) if floats else None}
     carries = [session.as_tensor(x, guesses.get(type(x))) for x in initial]
     for _ in range(len(carries) + 1):
@@ -57,7 +58,7 @@ def _trace_with_carries(
             return carries, traced
         if len(returned) == len(carries):
             carries = [
-                _number_as(session, x, spec) if isinstance(x, int | float | list) else carry
+                _number_as(session, x, spec) if isinstance(x, int | float | complex | list) else carry
                 for x, carry, spec in zip(initial, carries, returned, strict=True)
             ]
     raise InvalidArgumentError(

@@ -24,7 +24,7 @@ from tapewire.frontends.formula.formula import Formula
 from tapewire.frontends.formula.lowering.host import Host
 from tapewire.frontends.formula.syntax import with_remedy
 from tapewire.library.static import UnknownValueError
-from tapewire.wire.dtypes import FLOAT64, Array, DType
+from tapewire.wire.dtypes import FLOAT64, Array, DType, real_dtype, with_precision
 from tapewire.wire.errors import InvalidArgumentError
 
 _SIGNATURES = 64
@@ -148,7 +148,7 @@ def _named(params: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
 
 def _bound(session: Session, value: Any) -> Any:
     """A list of numbers takes its neighbours' dtype, as it does when it is an argument."""
-    if isinstance(value := packed(value), Tensor | int | float):
+    if isinstance(value := packed(value), Tensor | int | float | complex):
         return value
     array = as_array(value, None)
     return _Argument(session.upload(array, kind=kind_of(value)), array)
@@ -159,7 +159,7 @@ def _arguments(session: Session, given: Mapping[str, Any]) -> dict[str, _Argumen
     found = {name: x if isinstance(x, _Argument) else _bound(session, x) for name, x in given.items()}
     found = {name: _Argument(x, None) if isinstance(x, Tensor) else x for name, x in found.items()}
     tensors = [x.tensor for x in found.values() if isinstance(x, _Argument)]
-    floats = [x.dtype for x in tensors if x._spec.is_float and not isinstance(x, WeakTensor)]
+    floats = [real_dtype(x.dtype) for x in tensors if x._spec.is_float and not isinstance(x, WeakTensor)]
     dtype = np.result_type(*floats) if floats else FLOAT64
     return {name: _narrowed(session, x, dtype) for name, x in found.items()}
 
@@ -167,10 +167,12 @@ def _arguments(session: Session, given: Mapping[str, Any]) -> dict[str, _Argumen
 def _narrowed(session: Session, x: Any, dtype: DType) -> _Argument:
     if not isinstance(x, _Argument):
         array = as_array(x, None)
-        is_exact = isinstance(x, float) or abs(x) <= 2 ** np.finfo(dtype).nmant
+        is_exact = isinstance(x, float | complex) or abs(x) <= 2 ** np.finfo(dtype).nmant
         x = _Argument(
-            session.upload(array, kind=kind_of(float(x)) if is_exact and array.dtype.kind == "f" else Tensor), array
+            session.upload(array, kind=kind_of(array.item()) if is_exact and array.dtype.kind in "fc" else Tensor),
+            array,
         )
     if not isinstance(x.tensor, WeakTensor) or not x.tensor.NARROWEST.itemsize <= dtype.itemsize < 8:
         return x  # type: ignore[no-any-return]
+    dtype = with_precision(x.tensor.dtype, dtype)
     return _Argument(x.tensor.astype(dtype), None if x.array is None else x.array.astype(dtype))

@@ -40,7 +40,7 @@ class CallArguments:
                 signature.append((kind := Tensor, leaf._spec))
             elif isinstance(leaf, Variable):
                 signature.append(leaf._key)
-            elif isinstance(leaf, Tensor | np.ndarray | np.generic | float | list):
+            elif isinstance(leaf, Tensor | np.ndarray | np.generic | float | complex | list):
                 self.inputs.append(leaf if isinstance(leaf, Tensor) else session.upload(as_array(leaf, None)))
                 kind = kind_of(leaf)
                 signature.append((kind, self.inputs[-1]._spec))

@@ -10,7 +10,7 @@ import numpy as np
 from tapewire.executor.ops.binding import bind
 from tapewire.executor.ops.control import solver_dtype, solver_result
 from tapewire.executor.ops.notation import Operand
-from tapewire.executor.ops.spec import Spec, spec, spec_of
+from tapewire.executor.ops.spec import Spec, derivative_spec, spec, spec_of
 from tapewire.frontends.formula.lowering.host import Body, Host
 from tapewire.wire.dtypes import Array
 
@@ -97,7 +97,7 @@ class SketchHost(Host):
         return [Sketch(x._spec.stacked(len(rows[0]))) for x in body.results]
 
     def derivative(self, body: Body, x: Operand, order: int) -> Any:
-        return Sketch(x._spec.with_shape(body.results[0].shape + x.shape * order))
+        return Sketch(derivative_spec(body.results[0]._spec, *[x._spec] * order))
 
     def solve(
         self, name: str, trace: Callable[[Sequence[Spec]], Body], given: Sequence[Operand], options: Mapping[str, Any]

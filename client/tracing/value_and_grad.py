@@ -103,7 +103,7 @@ def value_and_grad(session: Session, function: Callable[..., Any], argnums: int 
 
 def _as_floats(value: Any) -> Any:
     array = as_array(value, None, copy=False)
-    return array if array.dtype.kind == "f" else array.astype(np.float64)
+    return array if array.dtype.kind in "fc" else array.astype(np.float64)
 
 
 def _as_argument(source: Tensor) -> Tensor:

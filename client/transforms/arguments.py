@@ -36,7 +36,7 @@ def positions_of(what: str, option: str, argnums: Argnums, count: int) -> list[i
 
 def as_tensors(session: Session, place: str, leaves: Sequence[Any]) -> list[Tensor]:
     for leaf in leaves:
-        if not isinstance(leaf, Tensor | np.ndarray | np.generic | int | float | list):
+        if not isinstance(leaf, Tensor | np.ndarray | np.generic | int | float | complex | list):
             raise InvalidArgumentError(
                 f"{place} must be tensors, arrays or numbers, in tuples, lists and dicts; but it holds a "
                 f"{type(leaf).__name__}."

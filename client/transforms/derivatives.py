@@ -13,7 +13,7 @@ from tapewire.client.tape import Tape
 from tapewire.client.tensor import Tensor
 from tapewire.client.transforms.arguments import Argnums, as_tensors, positions_of, require_callable
 from tapewire.client.trees import leaves_of, paired, rebuild
-from tapewire.executor.ops.notation import op
+from tapewire.executor.ops.notation import conjugated, op, real_part
 from tapewire.wire.errors import InvalidArgumentError
 
 Transformed: TypeAlias = Callable[..., Any]
@@ -81,9 +81,9 @@ def _differentiated(what: str, function: Transformed, argnums: Argnums, has_aux:
     @functools.wraps(require_callable(what, function), updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         run = _Recording(what, function, args, kwargs, argnums, has_aux)
-        if run.target_structure is not None or run.value.shape or not run.value._spec.is_float:
+        if run.target_structure is not None or run.value.shape or run.value.dtype.kind != "f":
             raise InvalidArgumentError(
-                f"{what} needs a function that returns one float scalar, but it returned {_described(run.value)}. "
+                f"{what} needs a function that returns one real float scalar, but it returned {_described(run.value)}. "
                 "Sum it, or use tw.jacrev; for further results, use has_aux=True."
             )
         gradients = run.by_source(run.tape.gradient(run.value, run.sources, unconnected="zero"))
@@ -145,8 +145,11 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
 def _times_jacobians(rows: Sequence[Sequence[Tensor]], likes: Sequence[Tensor], *vectors: Tensor) -> list[Any]:
     """A linear function, whose pullback leaves out the rows that have no weight, even if they are not finite."""
 
+    def times(jacobian: Tensor, v: Tensor, y: Tensor) -> Any:
+        return jacobian @ v if y._spec.is_complex else real_part(conjugated(jacobian) @ v)
+
     def total(row: Sequence[Tensor], y: Tensor) -> Any:
-        terms = ((j.reshape(y.size, v.size) @ v.reshape(v.size, 1)) for j, v in zip(row, vectors, strict=True))
+        terms = (times(j.reshape(y.size, v.size), v.reshape(v.size, 1), y) for j, v in zip(row, vectors, strict=True))
         return sum((term.reshape(y.shape).astype(y.dtype) for term in terms), op("ZerosLike", y))
 
     return list(map(total, rows, likes))
@@ -161,7 +164,7 @@ def _jacobian(
                 f"{what}: the function's value holds {target._spec}, and only floats have derivatives; return it as "
                 "aux, with has_aux=True."
             )
-        if mode == "forward" or target.shape:
+        if mode == "forward" or target.shape or target._spec.is_complex:
             return run.by_source(run.tape.jacobian(target, run.sources, unconnected="zero", mode=mode))
         return run.by_source(run.tape.gradient(target, run.sources, unconnected="zero"))
 

@@ -14,6 +14,8 @@ from tapewire.executor.ops.spec import Spec
 from tapewire.wire.dtypes import FLOAT32, FLOAT64, DType, Shape
 from tapewire.wire.errors import InvalidArgumentError
 
+_BY_PARTS = "stack the real and the imaginary parts of what is complex"
+
 
 def _needs_tracing(*_: Any, **__: Any) -> NoReturn:
     raise InvalidArgumentError("runs a function, so it has no shapes until that function is traced.")
@@ -31,11 +33,15 @@ def _solver(name: str, doc: str, inputs: str, **op_attrs: attrs.Attr) -> str:
 def solver_dtype(*starts: Spec) -> DType:
     """What a solver computes in."""
     require_readable("a solver's argument", *starts)
+    if any(x.is_complex for x in starts):
+        raise InvalidArgumentError(f"ode, root, minimize and integrate start from real numbers; {_BY_PARTS}.")
     return FLOAT32 if all(x.is_float and x.dtype.itemsize <= 4 for x in starts) else FLOAT64
 
 
 def solver_result(name: str, results: Sequence[Spec], wanted: Shape | None) -> Shape:
     """The shape that a solver takes its function's results to have. Several stand for a list, and one for a scalar."""
+    if any(x.is_complex for x in results):
+        raise InvalidArgumentError(f"{name}: its function must give real numbers; {_BY_PARTS}.")
     shapes = {x.shape for x in results}
     if len(shapes) == 1:
         found = (*[len(results)] * (len(results) > 1), *results[0].shape)

@@ -10,7 +10,7 @@ from tapewire.executor.compiler.passes.stable.stabilizer import Stabilizer
 from tapewire.executor.ir.graph import Graph, Tracer
 from tapewire.executor.ir.graph_ops import bind_call, bind_if, bind_while
 from tapewire.executor.ops.record import BoundOp
-from tapewire.executor.ops.spec import Spec
+from tapewire.executor.ops.spec import Spec, derivative_spec
 from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.executor.runtime.handles import Handle
 from tapewire.executor.runtime.runs import Updates
@@ -209,11 +209,11 @@ class TraceHost(Host):
         of_tape = Differentiator(plain, tape, Mode.MASKED, self.trace.chunk_bytes)
         if order == 2:
             (found,) = of_tape.hessian(target, [source])
-        elif target.spec.rank:
+        elif target.spec.rank or target.spec.is_complex:
             (found,) = of_tape.jacobian(target, [source], "auto")
         else:
             (found,) = of_tape.gradient([target], [source])
-        found = found or plain.full(source.spec.with_shape(target.spec.shape + source.spec.shape * order), 0)
+        found = found or plain.full(derivative_spec(target.spec, *[source.spec] * order), 0)
         return self._terms(self.dispatcher.scope.plain.apply(bind_call(tracer.graph([found])), [x.handle, *captured]))[
             0
         ]

@@ -2,7 +2,7 @@
 
 No one step suits every function, so each element is tried on a ladder of them. On each rung, two differences
 give an extrapolated estimate and a bound on its error. A derivative must match the best rung, or another
-that has converged.
+that has converged. A complex tensor is checked as a real one, with a last axis for its two parts.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapewire.executor.ops.notation import op
+from tapewire.executor.ops.record import double
+from tapewire.executor.ops.spec import Spec
 from tapewire.executor.ops.tiles import tiles
 from tapewire.executor.runtime.dispatcher import Term
 from tapewire.executor.runtime.handles import Handle
@@ -47,20 +49,23 @@ class GradientCheck(Traceable):
         for name in self._wrt:
             if name not in names:
                 raise InvalidArgumentError(f"there is no parameter {shown(name)} to check{suggestion(name, names)}")
-        point = [plain.op("Cast", x, dtype="float64") if x.spec.is_float else x for x in trace.arguments]
+        point = [
+            plain.op("Cast", x, dtype=double(x.spec.dtype).name) if x.spec.is_float else x for x in trace.arguments
+        ]
         captured = trace.values()
         trace.tracer.hidden.update(trace.arguments[names.index(name)] for name in self._wrt)
         call = trace.specialised(self._function.derived(Evaluator, Wanted(self._wrt)), point)
         value, *jacobians = call.issue(plain, point, trace)
         if (count := sum(jacobian.spec.size for jacobian in jacobians)) > FIXED.max_checked_derivatives:
             raise ResourceExhaustedError(f"{count} derivatives are past {FIXED.named('max_checked_derivatives')}.")
-        results = [value]
-        for name, jacobian in zip(self._wrt, jacobians, strict=True):
-            results += [jacobian, *self._probe(trace, [*point, *captured], names.index(name))]
+        results = [_as_real(Term(plain, value)).handle]
+        for position, jacobian in zip(map(names.index, self._wrt), jacobians, strict=True):
+            by_parts = _real_jacobian(Term(plain, jacobian), value.spec, point[position].spec)
+            results += [by_parts.handle, *self._probe(trace, [*point, *captured], position)]
         return results, call.facts.nulls
 
     def _probe(self, trace: Trace, given: list[Handle], position: int) -> list[Handle]:
-        x = Term(trace.dispatcher, given[position]).reshape(-1, 1, 1)
+        x = _as_real(Term(trace.dispatcher, given[position])).reshape(-1, 1, 1)
         size = abs(x)
         scales = (op("Maximum", size, 1), _STEPS), (op("SelectV2", size > 0, size, 1e-12), _RELATIVE_STEPS)
         steps = op("ConcatV2", *(scale * [[part] for part in parts] for scale, parts in scales), axis=1)
@@ -78,18 +83,33 @@ class GradientCheck(Traceable):
             ask=trace.asking(self, [None, None, *given[:count]]),
         )
         row, there, *point = (Term(inner.dispatcher, handle) for handle in inner.arguments)
-        here = row._op("Range", (), {"limit": x.size, "dtype": "int64"}).reshape(point[position].shape) == row
-        point[position] = op("SelectV2", here, there, point[position])
+        parts = _as_real(point[position])
+        here = row._op("Range", (), {"limit": x.size, "dtype": "int64"}).reshape(parts.shape) == row
+        parts = op("SelectV2", here, there, parts)
+        point[position] = op("Complex", *op("Unpack", parts, axis=-1)) if given[position].spec.is_complex else parts
         value, _ = single_value(inner, inner.dispatcher, self._function, [term.handle for term in point])
         (values,) = scan(
             trace.dispatcher,
-            inner.tracer.graph([value]),
+            inner.tracer.graph([_as_real(Term(inner.dispatcher, value)).handle]),
             [rows.handle, moved.handle, *given],
             0,
             2,
             moved.size,
         )
         return [x.handle, moved.handle, values]
+
+
+def _as_real(x: Term, axis: int = -1) -> Term:
+    found: Term = op("Pack", op("Real", x), op("Imag", x), axis=axis) if x._spec.is_complex else x
+    return found
+
+
+def _real_jacobian(jacobian: Term, value: Spec, source: Spec) -> Term:
+    if (
+        value.is_complex and source.is_complex
+    ):  # it is holomorphic, so along the imaginary axis its slope is i times that
+        return _as_real(op("Pack", jacobian, jacobian * 1j, axis=-1), value.rank)
+    return _as_real(jacobian, value.rank if value.is_complex else -1)
 
 
 class _Rungs(NamedTuple):

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tapewire.executor.ops.notation import conjugated, op, real_part
 from tapewire.executor.ops.parallel import require_readable
-from tapewire.executor.runtime.dispatcher import Dispatcher
+from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.executor.runtime.handles import Handle
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.tracing import Trace, Traceable, value_of
@@ -122,7 +123,7 @@ def recorded(trace: Trace, function: Definition, wanted: Wanted, arguments: Sequ
     target = value
     if wanted.weighted:
         weights = _like(plain, "output_gradient", extras[-1], value)
-        target = recording.op("Sum", recording.op("Mul", weights, value))
+        target = op("Sum", real_part(conjugated(Term(recording, weights)) * Term(recording, value))).handle
     if wanted.hessian and target.spec.rank:
         raise InvalidArgumentError(
             f"a Hessian needs a scalar value, but this one has shape {list(value.spec.shape)}; "
@@ -161,6 +162,7 @@ class Evaluator(Traceable):
         call = recorded(trace, self._function, wanted, trace.arguments[:count])
         tape, value, target, sources, moved, tangents, warnings = call
         results, queries = [value], []
+        is_real_scalar = not (target.spec.rank or target.spec.is_complex)
         if wanted.passes:
             of_tape, arrays = Differentiator(plain, tape, wanted.mode, self.chunk_bytes), trace.arguments[count:]
             seedings = [
@@ -170,11 +172,11 @@ class Evaluator(Traceable):
             results.append(jacobian_entries(of_tape, [target], sources, seedings[0]))
             results += [hessian_entries(of_tape, target, sources, seeding) for seeding in seedings[1:]]
         else:
-            kinds: list[Kind] = ["jacobian" if target.spec.rank and sources else "gradient", "hessian"]
+            kinds: list[Kind] = ["jacobian" if sources and not is_real_scalar else "gradient", "hessian"]
             queries = [DerivativeQuery(kind, tape, [target], sources) for kind in kinds[: 1 + wanted.hessian]]
         if wanted.along is not None:
             queries.append(DerivativeQuery("jvp", tape, [value], moved, moved, tangents))
-            if not target.spec.rank:
+            if is_real_scalar:
                 queries.append(DerivativeQuery("hvp", tape, [target], sources, moved, tangents))
         answers = [query.trace(plain, self.chunk_bytes, wanted.mode) for query in queries]
         for query, found in zip(queries, answers, strict=True):

@@ -21,6 +21,7 @@ from tapewire.gradients.sparsity.passes import hessian_allows_forward
 from tapewire.gradients.sparsity.patterns import Dependencies, index_inputs
 from tapewire.gradients.transforms.jacobians import Differentiator
 from tapewire.wire.dtypes import Array
+from tapewire.wire.errors import UnimplementedError
 from tapewire.wire.json.encoding import byte_chunks
 from tapewire.wire.pauses import paced, pause
 from tapewire.wire.replies import Evaluated, SparseBlock
@@ -98,6 +99,11 @@ class Differentiated(Traceable):
     def emit(self, trace: Trace) -> tuple[list[Handle], Any]:
         positions = {x: i for i, x in enumerate([*trace.arguments, *trace.values()])}
         call = recorded(trace, self._function, self._wanted, trace.arguments)
+        if any(x.spec.is_complex for x in (call.target, *call.sources)):
+            raise UnimplementedError(
+                "'sparse' needs a real value and real inputs in 'wrt', though what lies between may be complex; use "
+                "their real and imaginary parts, or leave 'sparse' out."
+            )
         aside = Differentiator(Dispatcher(Tracer()), call.tape, Mode.UNMASKED, self.chunk_bytes)
         allows_forward = [aside.allows_forward([call.target], call.sources)]
         if self._wanted.hessian:

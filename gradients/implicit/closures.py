@@ -46,18 +46,28 @@ Tracing: TypeAlias = Callable[[Sequence[Spec]], Closure]
 def closure_of(
     dispatcher: Dispatcher, tracing: Tracing, arguments: Sequence[Spec], shape: tuple[int, ...] | None, name: str
 ) -> tuple[Graph, list[Term]]:
-    """The function's graph, with one result of this shape in its last argument's dtype; and what it closes over."""
+    """The function's graph, with one result of this shape in its last argument's dtype; and what it closes over.
+
+    A complex tensor among those comes as its two parts, so that a solver's rules meet only real numbers.
+    """
     graph, captured = tracing(arguments)
     require_readable(f"what the function of {name} reads or gives", *graph.input_specs, *graph.output_specs)
 
     def conformed(*inputs: Term) -> list[Any]:
-        results = call(graph, *inputs)
+        given = iter(inputs)
+        joined = [op("Complex", next(given), next(given)) if x.is_complex else next(given) for x in graph.input_specs]
+        results = call(graph, *joined)
         found = solver_result(name, specs_of(results), shape)
         whole = op("Pack", *results) if len(results) > 1 else results[0]
         dtype = arguments[-1].dtype
         return [(whole if whole.dtype == dtype else whole.astype(dtype)).reshape(found)]
 
-    return inlined(traced(conformed, graph.input_specs)), [Term(dispatcher, x) for x in captured]
+    outer = [part for x in captured for part in _real_parts(Term(dispatcher, x))]
+    return inlined(traced(conformed, [*arguments, *specs_of(outer)])), outer
+
+
+def _real_parts(x: Term) -> list[Term]:
+    return [op("Real", x), op("Imag", x)] if x._spec.is_complex else [x]
 
 
 def specs_of(terms: Iterable[Term]) -> list[Spec]:

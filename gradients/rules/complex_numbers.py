@@ -4,12 +4,10 @@ An op that only moves or adds elements needs nothing more than its rule. Those o
 transposes themselves. The rest are here: the holomorphic ops, and those that part and join complex numbers.
 """
 
-import string
-from collections.abc import Sequence
 from typing import Any
 
-from tapewire.executor.ops.notation import conjugated, op
-from tapewire.executor.ops.record import OPS, BoundOp
+from tapewire.executor.ops.notation import op
+from tapewire.executor.ops.record import OPS
 from tapewire.executor.runtime.dispatcher import Term
 from tapewire.gradients.registry import HOLOMORPHIC, define, define_complex, define_tangent
 from tapewire.gradients.rules.unary import unless_overflowed
@@ -38,19 +36,6 @@ def _turned(t: Term, x: Term, out: Term) -> Any:
     return out * op("Complex", 0, op("Imag", t / x))
 
 
-def _batch_product(g: Term, inputs: Sequence[Term], i: int, bound: BoundOp) -> Any:
-    """As one Einsum, which adds up a shared operand's gradients without storing each."""
-    flips, wanted, other = list(bound.attrs.values()), bound.inputs[i], inputs[1 - i]
-    batch = string.ascii_letters[-(g.ndim - 2) :] if g.ndim > 2 else ""
-    own, others = (
-        batch[g.ndim - bound.inputs[k].rank :] + ("ab", "bc")[k][:: -1 if flips[k] else 1] for k in (i, 1 - i)
-    )
-    kept = "".join(label for label, size in zip(own, wanted.shape, strict=True) if size != 1)
-    # A flipped operand was conjugated on its way in. So is the gradient that goes back to it.
-    g, other = conjugated(g) if flips[i] else g, conjugated(other) if flips[0] == flips[1] else other
-    return op("Einsum", g, other, equation=f"{batch}ac,{others}->{kept}").reshape(wanted.shape)
-
-
 # The real rules of these rest on an order, or on a root that is positive.
 define_complex("Tan", lambda g, x: g * op("_TanhSlope", x * 1j))
 define_complex("Asin", lambda g, x, out: g / _root_near(-_square_less(x, 1), op("Cos", out)))
@@ -67,7 +52,6 @@ define("Conj", lambda g: op("Conj", g))
 define("Angle", lambda g, x: op("Complex", 0, g) / op("Conj", x))
 define("ComplexAbs", lambda g, x: g * op("Sign", x))
 define("_ComplexSign", lambda g, x, out: _turned(g, x, out))
-define("_ComplexBatchMatMul", _batch_product)
 
 define_tangent("Complex", lambda ts: op("Complex", *(0 if t is None else t for t in ts)))
 define_tangent("Real", lambda t: op("Real", t))

@@ -50,3 +50,4 @@ def _right(g: Term, x: Term, bound: BoundOp) -> Any:
 
 define("MatMul", _left, _right)
 define("BatchMatMulV2", _left, _right)
+define("_ComplexBatchMatMul", _left, _right)

@@ -2,18 +2,23 @@
 
 A pass along the tape, traced once, is a graph that is linear in its seeds. Mapped over the unit vectors, a backward
 pass gives a Jacobian's rows, and a forward pass its columns.
+
+A real value's Jacobian by a complex z holds df/dx + i df/dy. A complex value's holds its ordinary derivative, which by
+a complex source exists only if the value is holomorphic.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from tapewire.executor.compiler.passes.hints import INTERLEAVED
 from tapewire.executor.ir.graph import Tracer
 from tapewire.executor.ir.graph_ops import bind_call
 from tapewire.executor.ops.connectivity import OpLog
+from tapewire.executor.ops.notation import real_part
 from tapewire.executor.ops.parallel import require_readable
+from tapewire.executor.ops.spec import derivative_spec
 from tapewire.executor.runtime.dispatcher import Dispatcher, Term
 from tapewire.executor.runtime.handles import Handle
 from tapewire.gradients.backward import backward, given, ones
@@ -24,7 +29,9 @@ from tapewire.gradients.transforms.batching.batcher import Batchable, moved
 from tapewire.gradients.transforms.batching.chunks import mapped
 from tapewire.gradients.transforms.custom import NotLinearError
 from tapewire.gradients.transforms.graphs import PartialGraph, spread
+from tapewire.gradients.transforms.holomorphy import is_holomorphic
 from tapewire.gradients.transforms.units import by_position, unrolled
+from tapewire.wire.errors import InvalidArgumentError
 from tapewire.wire.pauses import paced
 
 Handles = Sequence[Handle]
@@ -39,6 +46,27 @@ class _LinearMap(NamedTuple):
 
     graph: PartialGraph
     fixed: Handles
+
+    def on_both_parts(self, is_reverse: bool) -> "_LinearMap":
+        """For complex seeds, whose unit vectors are 1 and i: a real result of the second is the first's imaginary part.
+
+        A complex result of the first is a holomorphic derivative, which a backward pass gives conjugated.
+        """
+        graph, present = self.graph
+        specs = graph.input_specs[: len(graph.inputs) - len(self.fixed)]
+        if not any(x.is_complex for x in specs):
+            return self
+        ops = Dispatcher(tracer := Tracer())
+        inputs = [tracer.placeholder(spec) for spec in graph.input_specs]
+        turned = [ops.op("Mul", x, 1j) if x.spec.is_complex else ops.full(x.spec, 0) for x in inputs[: len(specs)]]
+
+        def joined(first: Handle, second: Handle) -> Handle:
+            if first.spec.is_complex:
+                return ops.op("Conj", first) if is_reverse else first
+            return ops.op("Complex", first, second)
+
+        results = map(joined, graph.replay(ops, inputs), graph.replay(ops, turned + inputs[len(specs) :]))
+        return _LinearMap(PartialGraph(tracer.graph(list(results)), present), self.fixed)
 
 
 class Differentiator(NamedTuple):
@@ -76,6 +104,8 @@ class Differentiator(NamedTuple):
 
     def jacobian(self, target: Handle, sources: Handles, direction: str) -> MaybeHandles:
         require_readable(_TARGET_OR_SOURCE, *(x.spec for x in (target, *sources)))
+        if target.spec.is_complex:
+            self._require_holomorphic(target, sources)
         reverse = self._reverse([target], sources)
         moving = list(itertools.compress(sources, reverse.graph.present))
         if direction == "forward" or (direction == "auto" and sum(x.spec.size for x in moving) < target.spec.size):
@@ -85,12 +115,19 @@ class Differentiator(NamedTuple):
             except NotLinearError:
                 if direction == "forward":
                     raise
-        (rows,) = self._on_every_unit(reverse, axis=0)
+        (rows,) = self._on_every_unit(reverse.on_both_parts(is_reverse=True), axis=0)
         return [block and self._shaped(block, target, source) for block, source in zip(rows, sources, strict=True)]
 
     def hessian(self, target: Handle, sources: Handles) -> MaybeHandles:
         """Block (a, b) is at a * len(sources) + b. It is null only if a source has no gradient at all."""
         require_readable(_TARGET_OR_SOURCE, *(x.spec for x in (target, *sources)))
+        if target.spec.is_complex:
+            return self._hessian_of_complex(target, sources)
+        if any(x.spec.is_complex for x in sources):
+            raise InvalidArgumentError(
+                "a real value's second derivatives by a complex tensor do not fit one Hessian; make it x + 1j * y and "
+                "differentiate for x and y, or ask for the Hessian's product with a direction."
+            )
         blocks: MaybeHandles = []
         with self.recorded_gradient(target, sources) as (gradients, second):
             rows = second._by_groups(list(filter(None, gradients)), lambda some: second._reverse(some, sources), axis=0)
@@ -104,6 +141,8 @@ class Differentiator(NamedTuple):
 
     def hvp(self, target: Handle, sources: Handles, moving: Handles, directions: Handles) -> MaybeHandles:
         """How the sources' gradients change as the tensors in `moving` go along their directions."""
+        if target.spec.is_complex:
+            raise InvalidArgumentError("hvp needs a real value, but this one is complex; take its real or its imag.")
         with self.recorded_gradient(target, [*sources, *moving]) as (gradients, second):
             pairs = zip(gradients[len(sources) :], directions, strict=True)
             seeds = [(g.key, given(self.dispatcher, tangent, self.mode)) for g, tangent in pairs if g]
@@ -123,6 +162,29 @@ class Differentiator(NamedTuple):
             yield found, self._replace(tape=OpLog(self.tape.entries + continued.entries))
         finally:
             continued.close()
+
+    def _require_holomorphic(self, target: Handle, sources: Handles) -> None:
+        for source in paced(sources):
+            if source.spec.is_complex and not is_holomorphic(self.tape.entries, target.key, source.key):
+                raise InvalidArgumentError(
+                    "a complex value has a Jacobian by a complex tensor only if it is holomorphic, but this one "
+                    "passes through conj, abs, real, imag or the like; differentiate its real and its imag apart, or "
+                    "make the tensor x + 1j * y and differentiate for x and y."
+                )
+
+    def _hessian_of_complex(self, target: Handle, sources: Handles) -> MaybeHandles:
+        """The Jacobians of its Jacobians."""
+        with closing(GradientTape()) as continued:
+            continued.seen = self.tape.seen.copy()
+            recording = self._replace(dispatcher=Dispatcher(self.dispatcher.backend, [continued]))
+            firsts = recording.jacobian(target, sources, "reverse")
+            second = self._replace(tape=OpLog(self.tape.entries + continued.entries))
+            rows = [second.jacobian(first, sources, "auto") if first else [None] * len(sources) for first in firsts]
+        return [
+            first and other and (block or self.dispatcher.full(derivative_spec(first.spec, b.spec), 0))
+            for first, row in zip(firsts, rows, strict=True)
+            for b, other, block in zip(sources, firsts, row, strict=True)
+        ]
 
     def _reverse(self, targets: Handles, sources: Handles) -> _LinearMap:
         tracer = Tracer()
@@ -145,11 +207,18 @@ class Differentiator(NamedTuple):
 
     def _columns(self, target: Handle, sources: Handles, moving: Handles) -> MaybeHandles:
         def block(columns: Handle | None, source: Handle) -> Handle:
+            wanted = derivative_spec(target.spec, source.spec)
             if columns is None:
-                return self.dispatcher.full(source.spec.with_shape(target.spec.shape + source.spec.shape), 0)
-            return self._shaped(self.dispatcher.op("Cast", columns, dtype=source.spec.dtype_name), target, source)
+                return self.dispatcher.full(wanted, 0)
+            found = Term(self.dispatcher, columns)  # complex, if it shared its pass with a complex source
+            return self._shaped(
+                (found if wanted.is_complex else real_part(found)).astype(wanted.dtype).handle, target, source
+            )
 
-        found = self._by_groups(moving, lambda some: self._forward([target], sources, some), axis=-1)
+        def linear(some: Handles) -> _LinearMap:
+            return self._forward([target], sources, some).on_both_parts(is_reverse=False)
+
+        found = self._by_groups(moving, linear, axis=-1)
         return [block(columns, source) for (columns,), source in zip(found, moving, strict=True)]
 
     def _shaped(self, block: Handle, target: Handle, source: Handle) -> Handle:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from tapewire.executor.ops.connectivity import OpLog, explain_null
-from tapewire.executor.ops.spec import Spec
+from tapewire.executor.ops.spec import Spec, derivative_spec
 from tapewire.executor.runtime.dispatcher import Dispatcher
 from tapewire.executor.runtime.handles import Handle
 from tapewire.gradients.masks.step import Mode
@@ -29,9 +29,10 @@ class DerivativeQuery(NamedTuple):
 
     def specs(self) -> list[Spec]:
         """Of the answers."""
-        if self.kind in ("jacobian", "hessian"):
-            leading = self.targets if self.kind == "jacobian" else self.sources
-            return [b.spec.with_shape(a.spec.shape + b.spec.shape) for a in leading for b in self.sources]
+        if self.kind == "jacobian":
+            return [derivative_spec(self.targets[0].spec, x.spec) for x in self.sources]
+        if self.kind == "hessian":
+            return [derivative_spec(self.targets[0].spec, a.spec, b.spec) for a in self.sources for b in self.sources]
         return [x.spec for x in (self.targets if self.kind == "jvp" else self.sources)]
 
     def trace(self, dispatcher: Dispatcher, chunk_bytes: int, mode: Mode = Mode.MASKED) -> list[Handle | None]:

@@ -47,7 +47,7 @@ class _Exact:
 
 def fit(host: Host, request: commands.LeastSquares) -> Estimated:
     unknowns = _unknowns(host, request)
-    objective = Objective(host, Asked(with_jacobian, (unknowns.names,)), unknowns.start)
+    objective = Objective(host, Asked(with_jacobian, (unknowns.names,), residuals=True), unknowns.start)
     if (count := objective.results[0].size) < min(2, unknowns.layout.size):
         raise InvalidArgumentError(
             f"fit needs the residuals, but the value has {count} element(s); leave out the sum and the square, or "

@@ -173,3 +173,9 @@ def test_the_examples_run_and_fit_a_phone(visit, url):
     user.press("Wave")
     assert len(user.wait().results()) == 3
     expect(user["#figures-card"]).to_be_hidden()
+
+
+def test_complex_residuals(fitter):
+    table = estimate(fitter, "a + 1j * b * t - (y + 1j * sigma)")
+    assert [table[name][0] for name in "ab"] == pytest.approx([Y.mean(), T @ SIGMA / (T @ T)], rel=1e-4)
+    assert "real parts, then imaginary parts" in fitter["#figures"].text_content()

@@ -94,3 +94,12 @@ def test_no_exponent_is_cut_off(visit, url, width):
     numbers = user["#from, #to, .from-csv, .readouts, #results dd"]
     assert numbers.evaluate_all("all => all.map(each => each.scrollWidth - each.clientWidth)") == [0] * 6
     assert user.page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_a_complex_value_is_shown_whole_and_plotted_by_parts(user):
+    user.enter("x - 1j * x^2", x="3")
+    assert user["#results dd"].all_inner_texts() == ["3 - 9j", "1 - 6j"]
+    user["#element"].select_option("imag(value)")
+    user.plot_between(-4, 4)
+    (stroke,) = user.strokes("derivative")
+    np.testing.assert_allclose(stroke[:, 1], -2 * stroke[:, 0], atol=2e-2)

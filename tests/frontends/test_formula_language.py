@@ -79,6 +79,7 @@ def test_nesting_up_to_the_limit_is_accepted(http):
 
 
 ATOMS = ["x", "m", "s", "0", "1", "-1", "2.5", "1e300", "inf", "nan", "True", "None", "...", "[]", "()", "[0, 1]"]
+ATOMS += ["1j", "(x + 2j)"]
 SYMBOLS = ["+", "-", "*", "/", "//", "%", "**", "^", "@", "<", "==", "&", "|"]
 NOISE = [*"()[],:;=.~#\\\n'\"\0é²", "1e", "axis=", ".T", "a = ", "lambda", "\ud800"]
 

@@ -35,6 +35,8 @@ class _Question:
     """A request to one model."""
 
     def __init__(self, request: Request, model: Model, fields: dict[str, Any]) -> None:
+        if any(x.is_complex for x in (*model.inputs, *model.outputs)):
+            raise UnimplementedError("UM-Bridge carries real numbers, but this model takes or gives complex ones.")
         self.model = model
         self._request = request
         self._fields = fields

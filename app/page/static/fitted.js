@@ -1,7 +1,7 @@
 // A fit knows only residuals. This finds out, by evaluating them with other data, what was measured and what the
 // model's curve is. Each guess is checked against the fit's own residuals, and dropped if it fails.
 
-import { asLiterals, flatNumbers, shapeOf } from "./numbers.js";
+import { asLiterals, flatNumbers, isComplex, shapeOf } from "./numbers.js";
 import { Refusal, call } from "./service.js";
 
 const POINTS = 241;
@@ -18,14 +18,14 @@ const agree = (some, others, size) => some.every((number, i) => Math.abs(number 
  * The `residuals` at the solution, and the data to plot them along (`x`, as `{name, values, isLog}`). Where they can
  * be told, also what was `measured`, the model's `fitted` values for it, and its `curve` as points.
  */
-export async function findFitted({ expr, values, wrt, valueShape }, solution, signal) {
+export async function findFitted({ expr, values, wrt, valueShape, nodes }, solution, signal) {
   const read = (value) => (Array.isArray(value) ? value.map(read) : Number(value));
   const atSolution = new Map([...values, ...wrt.map((name) => [name, read(solution[name])])]);
   /** The residuals with some inputs changed. Where the formula cannot take those, they are NaN. */
   const evaluate = async (changes, length) => {
     try {
       const { value } = await call("POST", "v1/grad", { expr, inputs: asLiterals([...atSolution, ...changes]) }, { signal });
-      const numbers = flatNumbers(value);
+      const numbers = flatNumbers(isComplex(value) ? [value.value, value.imag] : value);
       if (numbers.length === (length ?? numbers.length)) return numbers;
     } catch (error) {
       if (!(error instanceof Refusal) || length === undefined) throw error;
@@ -34,6 +34,9 @@ export async function findFitted({ expr, values, wrt, valueShape }, solution, si
   };
 
   const residuals = await evaluate([]);
+  if (nodes.at(-1).dtypes[0].startsWith("complex")) {
+    return { residuals, x: { name: "real parts, then imaginary parts", values: [...residuals.keys()] } };
+  }
   const isData = ([name, value]) => !wrt.includes(name) && valueShape.length === 1 && String(shapeOf(value)) === String(valueShape);
   const data = [...values].filter(isData).map(([name, numbers]) => ({ name, values: numbers }));
   const nudge = (value) => (Array.isArray(value) ? value.map(nudge) : value * 1.01 || 0.01);

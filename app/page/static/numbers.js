@@ -58,6 +58,9 @@ export const shapeText = (shape) => `[${shape.join(", ")}]`;
 /** A reply's elements in row order, as numbers: it spells those that are not finite as strings. */
 export const flatNumbers = (value) => [value].flat(Infinity).map(Number);
 
+/** The service answers complex numbers as `{value, imag}`: their real parts, and their imaginary parts. */
+export const isComplex = (answer) => answer.imag !== undefined;
+
 /** The index of the element that comes at `position` in row order. */
 const indexAt = (position, shape) =>
   shape.map((length, axis) => Math.floor(position / sizeOf(shape.slice(axis + 1))) % length);

@@ -61,14 +61,15 @@ export async function updatePlot(model, signal) {
   redraw();
 }
 
-async function sample({ expr, values, varied, wrt, valueShape }, signal) {
+async function sample({ expr, values, varied, wrt, valueShape, nodes }, signal) {
   const inputs = [...values].filter(([name, value]) => varied.includes(name) && sizeOf(shapeOf(value)) <= MAX_INPUT_SIZE);
   // Until the user picks one, the likeliest axis comes first, whichever name was typed first.
   const rank = ([name, value]) => 4 * Array.isArray(value) + 2 * !wrt.includes(name) + !USUAL_AXES.includes(name);
   inputs.sort((a, b) => rank(a) - rank(b));
   const along = offer(byId("along"), inputs.flatMap(([name, value]) => elements(name, shapeOf(value))), picked);
-  const element = offer(byId("element"), elements("value", valueShape), pickedElement);
-  byId("element-choice").hidden = valueShape.length === 0;
+  const hasParts = nodes.at(-1).dtypes[0].startsWith("complex");
+  const element = offer(byId("element"), elements("value", valueShape).flatMap((x) => (hasParts ? partsOf(x) : x)), pickedElement);
+  byId("element-choice").hidden = valueShape.length === 0 && !hasParts;
   if (!along) throw new Problem(`it needs a typed input of 1 to ${MAX_INPUT_SIZE} numbers.`);
   if (!element) throw new Problem("the value is empty.");
 
@@ -93,9 +94,10 @@ async function sample({ expr, values, varied, wrt, valueShape }, signal) {
     points: [...xs, here].map((x) => new Map([[along.name, asLiteral(replaced(start, along.index, x))]])),
   };
   const { value, gradients } = await call("POST", "v1/grad", request, { signal });
-  const ys = value.map((row) => flatNumbers(row)[element.position]);
+  const partOf = (answer) => (hasParts ? answer[element.field] : answer);
+  const ys = partOf(value).map((row) => flatNumbers(row)[element.position]);
   // The rule for log(x) gives a number even where log(x) is none.
-  const slopes = gradients[along.name].map((row, i) =>
+  const slopes = partOf(gradients[along.name]).map((row, i) =>
     Number.isNaN(ys[i]) ? NaN : flatNumbers(row)[element.position * inputSize + along.position],
   );
   const point = { x: here, y: ys.pop(), slope: slopes.pop() };
@@ -106,6 +108,12 @@ async function sample({ expr, values, varied, wrt, valueShape }, signal) {
   };
   return { xs, curves: [ys, slopes], point, xLabel: along.label, labels: [element.label, `∂/∂${along.label}`], moveTo };
 }
+
+/** A complex element is plotted by one of its parts, each of which is a `field` of the answer. */
+const partsOf = (element) => [
+  { ...element, label: `real(${element.label})`, field: "value" },
+  { ...element, label: `imag(${element.label})`, field: "imag" },
+];
 
 /** Fills a menu, and chooses the wanted entry or else the first. */
 function offer(menu, choices, wanted) {

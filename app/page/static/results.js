@@ -1,7 +1,7 @@
 // Shows the value and the gradients with all their digits, or else what is wrong and where.
 
 import { byId, html, showOrHide } from "./dom.js";
-import { shapeOf, shapeText } from "./numbers.js";
+import { isComplex, shapeOf, shapeText } from "./numbers.js";
 
 const SHOWN_PER_AXIS = [200, 12, 4];
 const AROUND_THE_FAULT = 24;
@@ -9,7 +9,8 @@ const AROUND_THE_FAULT = 24;
 export function showResults({ value, gradients }, wrt) {
   const rows = [["value", value], ...wrt.map((name) => [`∂/∂${name}`, gradients[name]])];
   byId("results").replaceChildren(
-    ...rows.map(([label, numbers]) => {
+    ...rows.map(([label, answer]) => {
+      const numbers = isComplex(answer) ? joined(answer.value, answer.imag) : answer;
       const shape = shapeOf(numbers);
       const shown = SHOWN_PER_AXIS[shape.length - 1] ?? 2;
       const term = html("dt", {}, label, shape.length > 0 && html("small", {}, shapeText(shape)));
@@ -17,6 +18,12 @@ export function showResults({ value, gradients }, wrt) {
       return html("div", { class: kind }, term, html("dd", {}, written(numbers, shown, 1)));
     }),
   );
+}
+
+/** Each complex number as a formula would have it. */
+function joined(real, imag) {
+  if (Array.isArray(real)) return real.map((item, i) => joined(item, imag[i]));
+  return `${real} ${String(imag).startsWith("-") ? "-" : "+"} ${String(imag).replace(/^-/, "")}j`;
 }
 
 function written(value, shown, depth) {

@@ -16,6 +16,7 @@ from tapewire.executor.compiler.native.lowering import (  # noqa: F401
 )
 from tapewire.executor.compiler.native.lowering.affine import dense, squeezed
 from tapewire.executor.compiler.native.lowering.builder import BARRIER, CHECK, Builder
+from tapewire.executor.compiler.native.lowering.complex_parts import as_reals
 from tapewire.executor.compiler.native.lowering.rules import Requirement, lower
 from tapewire.executor.compiler.native.lowering.tensors import Allocation, Kind, LazyTensor, PartialWrite, Task, Write
 from tapewire.executor.compiler.native.nests.fusion import Group, fuse
@@ -33,6 +34,7 @@ from tapewire.executor.compiler.native.nests.nesting import launches
 from tapewire.executor.compiler.native.nests.placement import place
 from tapewire.executor.compiler.native.pacing import NotCompiledError, yield_gil
 from tapewire.executor.compiler.native.procedures.procedure import CHUNK_COST, SCAN_CHUNK_COST, Procedure
+from tapewire.executor.compiler.passes.complex_parts import in_real_parts
 from tapewire.executor.compiler.passes.loops.in_place import PartialWrites, is_big
 from tapewire.executor.compiler.passes.loops.products import products_after_loops
 from tapewire.executor.compiler.passes.optimistic import optimistic
@@ -78,17 +80,18 @@ class Translator:
         self._bodies: dict[Graph, NativeProgram] = {}
 
     def translate(self, graph: Graph, is_body: bool = False, chunk_cost: int = CHUNK_COST) -> NativeProgram:
+        graph = in_real_parts(graph)
         graph = optimistic(graph) if self._hopeful else graph
         if self._has_room:
             graph = products_after_loops(graph, runnable)
         large = any(spec.large for step in graph.steps for spec in step.bound.outputs)
         fusion_limit = self._fusion_limit or (_FUSION_LIMIT_LARGE if large else _FUSION_LIMIT_SMALL)
         b = Builder(self._host, fusion_limit)
-        inputs = [Allocation(spec.dtype, spec.size, input=i) for i, spec in enumerate(graph.input_specs)]
-        values = {slot: b.load(x, graph.specs[slot].shape) for slot, x in zip(graph.inputs, inputs, strict=True)}
+        inputs = [Allocation.of(spec, input=i) for i, spec in enumerate(graph.input_specs)]
+        values = {slot: b.whole(x, graph.specs[slot]) for slot, x in zip(graph.inputs, inputs, strict=True)}
         values |= {slot: b.constant(graph.specs[slot], array) for slot, array in graph.constants.items()}
         self._lower_steps(b, graph, values)
-        results = [values[slot] for slot in graph.outputs]
+        results = [as_reals(b, values[slot]) for slot in graph.outputs]
         # In a loop, an input that is handed on is most likely in its place already.
         copied = {k: x.memory for k, x in enumerate(results) if is_big(graph.output_specs[k]) and _is_an_input(x)}
         copied = copied if is_body else {}
@@ -119,7 +122,7 @@ class Translator:
                 stored = []
             results = self._lower(b, step.bound, [values[slot] for slot in step.inputs])
             if not step.bound.op.runs_graphs and any(pending[slot] for slot in writes.read_by(step)):
-                results = [b.assemble(x.shape, [(x, dense(x.shape))]) if x.size else x for x in results]
+                results = [_stored(b, x) for x in results]
                 stored += results
             values.update(zip(step.outputs, results, strict=True))
         b.origin = -1
@@ -190,12 +193,17 @@ def _shares(task: Task, pairs: Sequence[tuple[int, int]]) -> list[tuple[Allocati
     return [(x.memory, y.memory) for x, y in found if _is_all_of_its_buffer(x) and reads[x.memory] == 1]
 
 
+def _stored(b: Builder, x: LazyTensor) -> LazyTensor:
+    """A complex result has a buffer of its own already."""
+    return b.assemble(x.shape, [(x, dense(x.shape))]) if x.size and x.dtype.kind != "c" else x
+
+
 def _is_an_input(x: LazyTensor) -> bool:
     return x.kind is Kind.LOAD and x.memory.input is not None and _is_all_of_its_buffer(x)
 
 
 def _is_all_of_its_buffer(x: LazyTensor) -> bool:
-    return x.detail == dense(x.shape) and x.size == x.memory.size
+    return x.detail == dense(x.shape) and x.size * x.dtype.itemsize == x.memory.nbytes
 
 
 def _suits_a_native_loop(body: NativeProgram) -> bool:

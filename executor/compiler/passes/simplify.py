@@ -86,6 +86,8 @@ class _Simplifier:
         self._narrow: dict[int, int] = {}
         # The same for each Reshape, which another Reshape can read.
         self._unshaped: dict[int, int] = {}
+        # And for each Conj, which another undoes.
+        self._conjugates: dict[int, int] = {}
         # The step that makes each big mask elementwise, and how many such steps lead to it.
         self._masks: dict[int, tuple[Step, int]] = {}
         # By key of kinship: where each branch or loop is among the steps, and how many slots came before it.
@@ -132,6 +134,8 @@ class _Simplifier:
             return [self._op("Reshape", [self._unshaped[reads[0]]], shape=bound.outputs[0].shape)]
         if name in _ALIASES or (name in _NO_OPS_WHEN_SPEC_IS_KEPT and bound.inputs[0] is bound.outputs[0]):
             return reads
+        if name == "Conj" and reads[0] in self._conjugates:
+            return [self._conjugates[reads[0]]]
         if name == "_AlreadyMasked":
             return reads[:1]
         if name == "GatherV2" and reads[0] in self._masks and _FEW * bound.outputs[0].size <= bound.inputs[0].size:
@@ -153,6 +157,8 @@ class _Simplifier:
                 self._narrow[writes[0]] = self._narrow.get(reads[0], reads[0])
             elif name == "Reshape":
                 self._unshaped[writes[0]] = reads[0]
+            elif name == "Conj":
+                self._conjugates[writes[0]] = reads[0]
             elif _makes_big_mask(bound):
                 depth = 1 + max((self._masks[slot][1] for slot in reads if slot in self._masks), default=0)
                 if depth <= _DEEPEST_MASK:

@@ -177,8 +177,8 @@ def _axis_first(state: State, value: Any, axis: Any) -> Any:
 
 
 def _number(value: Any, name: str) -> float:
-    if (found := static(value, f"ode: {name}")).ndim:
-        raise InvalidArgumentError(f"ode: {name} must be one number.")
+    if (found := static(value, f"ode: {name}")).ndim or found.dtype.kind == "c":
+        raise InvalidArgumentError(f"ode: {name} must be one number, and real.")
     return float(found)
 
 

@@ -156,7 +156,7 @@ def test_a_file_that_was_spoilt_on_its_way_is_refused(http):
         (safetensors.numpy.save(safetensors.numpy.load(data)), "this one has 0"),
     ]:
         problem(http.put("/v1/models/spoilt/file", content=spoilt), "INVALID_ARGUMENT", words)
-    newer = data.replace(b'"tapewire.version":"1"', b'"tapewire.version":"2"')
+    newer = data.replace(b'"tapewire.version":"1"', b'"tapewire.version":"9"')
     problem(http.put("/v1/models/spoilt/file", content=newer), "FAILED_PRECONDITION", "upgrade")
     problem(http.put("/v1/models/spoilt/file", content=data.replace(b"sin", b"cos")), "DATA_LOSS", "checksum")
 

@@ -44,7 +44,7 @@ def split(content):
 
 def test_every_dtype_and_layout_round_trips_and_the_library_reads_it(caller):
     rng = np.random.default_rng(0)
-    arrays = {name: (rng.random((3, 5)) * 100).astype(name) for name in DTYPES}
+    arrays = {name: (rng.random((3, 5)) * 100).astype(name) for name in DTYPES if name != "complex128"}
     arrays |= {"scalar": np.array(-0.0), "empty": np.zeros((0, 3)), "large": rng.random((300, 400))}
     answer(put(caller, safetensors.numpy.save(arrays)))
     caller.run(op("Transpose", ["large"], "view", perm=[1, 0]), op("Sum", ["int32"], "sum"))
@@ -54,6 +54,33 @@ def test_every_dtype_and_layout_round_trips_and_the_library_reads_it(caller):
         for name, array in arrays.items():
             assert (found[name].dtype, found[name].shape) == (array.dtype, array.shape)
             assert found[name].tobytes() == array.tobytes()
+
+
+def assert_holds_the_complex_state(caller):
+    assert answer(caller.get("/tensors/z"))["imag"] == [[2, -0.5], [0, "Infinity"]]
+    assert answer(caller.get("/tensors/w")) == {"id": "w", "dtype": "complex64", "shape": [], "value": 3, "imag": 4}
+    caller.run(op("AssignAdd", ["w", {"value": 0, "imag": 1}]))
+    assert [call(caller, "turned", 2)[0][part] for part in ("value", "imag")] == [-10, 6]
+
+
+def test_complex_tensors_round_trip_and_the_library_reads_them(caller):
+    assert split(checkpoint(caller))[0]["__metadata__"]["tapewire.version"] == "1"
+    caller.run(
+        do("tensor", id="z", value=[[1, 0], [-3, 7]], imag=[[2, -0.5], [0, "Infinity"]]),
+        do("tensor", id="w", value=3, imag=4, dtype="complex64", variable=True),
+        do("tensor", id="none", shape=[0, 2], dtype="complex128"),
+        do("function", name="turned", params=["x"], expr="1j * w * x"),
+    )
+    content = checkpoint(caller)
+    assert split(content)[0]["__metadata__"]["tapewire.version"] == "2"
+    plain = safetensors.numpy.load(content)
+    assert (plain["w"], plain["z"].tolist()) == (3 + 4j, [[[1, 2], [0, -0.5]], [[-3, 0], [7, np.inf]]])
+    assert_holds_the_complex_state(copy_of(caller))
+
+
+def test_a_file_of_version_2_opens(caller):
+    answer(put(caller, (Path(__file__).parent / "data/version-2.safetensors").read_bytes()))
+    assert_holds_the_complex_state(caller)
 
 
 def test_functions_keep_what_they_captured_and_called(caller):
@@ -179,7 +206,7 @@ def test_other_frameworks_dtypes_and_names_load(caller):
         raw_file({"x": {"dtype": "F64", "shape": [2**40], "data_offsets": [0, 2**43]}}),
         raw_file({"x": {"dtype": "F64", "shape": [2], "data_offsets": [0, 8]}}, bytes(8)),
         raw_file({"x": {"dtype": "BOOL", "shape": [1], "data_offsets": [0, 1]}}, b"\2"),
-        raw_file({"x": {"dtype": "C64", "shape": [1], "data_offsets": [0, 8]}}, bytes(8)),
+        raw_file({"x": {"dtype": "C128", "shape": [1], "data_offsets": [0, 8]}}, bytes(8)),
         raw_file({}, b"extra"),
     ],
 )

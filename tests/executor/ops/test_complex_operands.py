@@ -10,6 +10,7 @@ from tapewire.executor.compiler.routines import plan_for
 from tapewire.executor.ir.graph_ops import graph_of
 from tapewire.executor.ops.binding import bind
 from tapewire.executor.ops.complex_operands import takes_complex
+from tapewire.executor.ops.connectivity import Entry
 from tapewire.executor.ops.record import OPS, Role
 from tapewire.executor.ops.spec import spec_of
 from tapewire.executor.runtime.kernels import run_kernel
@@ -17,6 +18,7 @@ from tapewire.gradients.masks.step import GradientRequest, Mode, TangentRequest
 from tapewire.gradients.registry import flags
 from tapewire.gradients.transforms.batching.batcher import batched_graph
 from tapewire.gradients.transforms.graphs import gradient_graph
+from tapewire.gradients.transforms.holomorphy import is_holomorphic
 from tapewire.gradients.transforms.tangents import tangent_graph
 from tapewire.wire.errors import InvalidArgumentError
 
@@ -188,7 +190,28 @@ def orders(name):
             yield graph, arrays, needs
 
 
-@pytest.mark.parametrize("name", [name for name in PURE if OPS[name].differentiable or name == "Sign"])
+@pytest.mark.parametrize("name", [name for name in PURE if OPS[name].differentiable and name not in OF_REALS])
+def test_what_counts_as_holomorphic_obeys_cauchy_and_riemann(name):
+    for sample in ROWS[name].samples[:4]:
+        arrays = operands(name, sample)
+        bound = bind(name, [spec_of(x) for x in arrays], sample.attrs).bound
+        entry = Entry(bound, 0, range(len(arrays)), range(100, 100 + len(bound.outputs)))
+        for i in (i for i, x in enumerate(bound.inputs[:2]) if x.is_complex and not x.large):
+            step = like(arrays[i], np.random.default_rng(0), 1e-7)
+            moved = ([*arrays[:i], arrays[i] + h * step, *arrays[i + 1 :]] for h in (0, 1, 1j))
+            for key, here, along, across in zip(entry.outputs, *(run(graph_of(bound), x) for x in moved), strict=True):
+                if here.dtype.kind in "fc" and np.isfinite(here).all() and is_holomorphic([entry], key, i):
+                    np.testing.assert_allclose(across - here, 1j * (along - here), atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in (*COMPLEX_ONLY, "Mul", "Pow", "MatrixSolve") else pytest.param(name, marks=pytest.mark.slow)
+        for name in PURE
+        if OPS[name].differentiable or name == "Sign"
+    ],
+)
 def test_both_modes_agree_with_differences_in_both_parts(name):
     rng = np.random.default_rng(2)
     for graph, arrays, needs in orders(name):
@@ -213,6 +236,7 @@ def test_both_modes_agree_with_differences_in_both_parts(name):
         assert sum(np.vdot(g, ts[i]).real for i, g in gradients) == pytest.approx(expected, rel=1e-9, abs=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*COMPLEX_ONLY, "Sign", "MatMul", "BatchMatMulV2", "MatrixSolve", "Svd"])
 def test_a_batch_agrees_with_its_slices(name):
     for graph, arrays, _ in orders(name):

@@ -79,6 +79,12 @@ class Builder:
         self.items.append(tensor := LazyTensor(Kind.LOAD, buffer.dtype, shape, layout, (), buffer, buffer.level, 1))
         return tensor
 
+    def whole(self, buffer: Allocation, like: Spec) -> LazyTensor:
+        """All of a buffer. A complex tensor is always this, and only tasks and `complex_parts.py` read it."""
+        tensor = self.load(buffer, like.shape)
+        tensor.dtype = like.dtype
+        return tensor
+
     def number(self, value: Any, dtype: DType, shape: Shape = ()) -> LazyTensor:
         self.items.append(tensor := LazyTensor(Kind.NUMBER, dtype, shape, np.asarray(value, dtype).tobytes()))
         return tensor
@@ -86,7 +92,7 @@ class Builder:
     def constant(self, spec: Spec, array: Array) -> LazyTensor:
         if spec.size == 1 and (is_real(spec.dtype) or not spec.is_float):
             return self.number(array, spec.dtype, spec.shape)
-        return self.load(Allocation(spec.dtype, spec.size, constant=np.ascontiguousarray(array)), spec.shape)
+        return self.whole(Allocation.of(spec, constant=np.ascontiguousarray(array)), spec)
 
     def position(self, shape: Shape, axis: int) -> LazyTensor:
         return self._add(Kind.POSITION, INT64, shape, along(axis, len(shape)))
@@ -196,7 +202,7 @@ class Builder:
         level = max([self._task_level, *(x.level for x in inputs)])
         task = Task(what, inputs, level=level, origin=self.origin)
         self.items.append(task)
-        results = [self.load(Allocation(x.dtype, x.size, level + 1), x.shape) for x in outputs]
+        results = [self.whole(Allocation.of(x, level=level + 1), x) for x in outputs]
         task.outputs = results
         self._task_level = level + any(x.large for x in outputs)
         self._read_until.update((x.memory, level + 1) for x in inputs)

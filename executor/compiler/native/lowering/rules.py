@@ -32,7 +32,7 @@ def rule(*names: str, moves: bool = False) -> Callable[[R], R]:
 
 def lower(b: Builder, bound: BoundOp, inputs: Sequence[LazyTensor]) -> Sequence[LazyTensor] | None:
     name, specs = bound.op.name, bound.inputs + bound.outputs
-    if name not in RULES or bound.is_complex:
+    if name not in RULES or (bound.is_complex and name not in ("Real", "Imag", "Complex")):
         return None
     if any(x.size == 0 or (x.dtype == FLOAT16 and name not in MOVES) for x in specs):
         return None

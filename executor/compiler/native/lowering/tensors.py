@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapewire.executor.compiler.native.lowering.affine import Affine
-from tapewire.wire.dtypes import Array, DType, Shape
+from tapewire.executor.ops.spec import Spec
+from tapewire.wire.dtypes import Array, DType, Shape, real_dtype
 
 # Up to this weight, computing an element again is no slower than storing it and loading it back.
 CHEAP = 40
@@ -40,6 +41,11 @@ class Allocation:
     output: int | None = None
     constant: Array | None = None
     offset: int = 0
+
+    @classmethod
+    def of(cls, spec: Spec, **fields: Any) -> "Allocation":
+        """Loops know only real numbers, so a complex tensor's buffer holds twice as many of those."""
+        return cls(real_dtype(spec.dtype), spec.size * (1 + spec.is_complex), **fields)
 
     @property
     def nbytes(self) -> int:
