@@ -118,6 +118,7 @@ def main():
                     print(result.line(), flush=True)
     if {"", "memory"}.intersection(options.only):
         print("", asyncio.run(memory.over_training()), asyncio.run(memory.over_a_chain()), sep="\n")
+        print("", memory.over_networks(), sep="\n")
     if options.chart:
         report.draw(results, options.chart)
 

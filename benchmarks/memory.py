@@ -1,5 +1,6 @@
 """The service's resident memory, as Linux reports it."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -8,10 +9,12 @@ import numpy as np
 import tapewire.client as tw
 from benchmarks import inputs
 from benchmarks.contenders import tapewire
-from benchmarks.processes import tapewire_server
-from benchmarks.rows import SMALL
+from benchmarks.processes import Contender, tapewire_server
+from benchmarks.rows import NETWORKS, SMALL
 
 STEPS = 20_000
+# Long enough for a network to be compiled, and then to run.
+TRAINING_S = 5
 
 
 def _megabytes(process, field):
@@ -41,3 +44,24 @@ async def over_a_chain():
     return (
         f"100 elementwise ops on a 256 MB tensor raise the peak RSS by {growth:.0f} MB, or {growth / 256:.2f} tensors."
     )
+
+
+def _while_training(row, contender, process, seconds):
+    """The peak RSS, and how far that is above the RSS before the first step."""
+    with contextlib.closing(contender):
+        contender.prepare(row.work, row.arguments, steps=0)
+        before = _megabytes(process, "VmRSS")
+        contender.time(seconds)
+        peak = _megabytes(process, "VmHWM")
+    return f"{peak:.0f} MB (+{peak - before:.0f})"
+
+
+def over_networks():
+    """Each in a fresh process."""
+    lines = ["| Peak RSS, and its rise from before the first step | Tapewire | PyTorch |", "|---|--:|--:|"]
+    for row in (row for row in NETWORKS if not row.arguments["is_plain"]):
+        with tapewire_server() as (address, process):
+            ours = _while_training(row, Contender("tapewire", f"http://{address}"), process, TRAINING_S)
+        peer = Contender("torch", None)
+        lines.append(f"| {row.title} | {ours} | {_while_training(row, peer, peer.process, 1)} |")
+    return "\n".join(lines)

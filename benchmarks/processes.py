@@ -75,8 +75,8 @@ class Contender:
     def __init__(self, module, address):
         spawning = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawning.Pipe()
-        self._process = spawning.Process(target=_main, args=(theirs, module, address), daemon=True)
-        self._process.start()
+        self.process = spawning.Process(target=_main, args=(theirs, module, address), daemon=True)
+        self.process.start()
         theirs.close()
 
     def prepare(self, work, arguments, steps=COMPARED_STEPS):
@@ -90,7 +90,7 @@ class Contender:
         return self._pipe.recv()
 
     def close(self):
-        self._process.kill()
+        self.process.kill()
 
 
 def _main(pipe, module, address):
