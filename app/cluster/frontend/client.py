@@ -116,7 +116,7 @@ class ClusterClient:
             except distributed.client.ClosedClientError:
                 raise no_scheduler() from None
             try:
-                with contextlib.suppress(distributed.client.FutureCancelledError):
+                with contextlib.suppress(distributed.client.FuturesCancelledError):
                     await distributed.wait(future)  # if it failed, the worker will say that it has no such assignment
             finally:
                 future.release()
