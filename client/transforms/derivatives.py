@@ -83,8 +83,8 @@ def _differentiated(what: str, function: Transformed, argnums: Argnums, has_aux:
         run = _Recording(what, function, args, kwargs, argnums, has_aux)
         if run.target_structure is not None or run.value.shape or run.value.dtype.kind != "f":
             raise InvalidArgumentError(
-                f"{what} needs a function that returns one real float scalar, but it returned {_described(run.value)}. "
-                "Sum it, or use tw.jacrev; for further results, use has_aux=True."
+                f"{what} needs a function that returns one float scalar, but it returned {_described(run.value)}. "
+                "Sum it or take its real part, or use tw.jacrev; for further results, use has_aux=True."
             )
         gradients = run.by_source(run.tape.gradient(run.value, run.sources, unconnected="zero"))
         return (run.with_aux(run.value), gradients) if with_value else run.with_aux(gradients)

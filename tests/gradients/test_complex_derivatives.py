@@ -42,7 +42,7 @@ def test_a_tape_takes_the_gradient_of_a_complex_target_as_that_of_its_real_part(
     close(tape.gradient(w, z).numpy(), np.conj(3 * Z**2))
     close(tape.gradient(w, z, [1j, 2]).numpy(), np.conj(3 * Z**2) * [1j, 2])
     close(tape.jvp(w, z, [1j, 2]).numpy(), 3 * Z**2 * [1j, 2])
-    with pytest.raises(tw.InvalidArgumentError, match="real float scalar"):
+    with pytest.raises(tw.InvalidArgumentError, match="real part"):
         tw.grad(tw.sum)(z)
 
 
