@@ -44,7 +44,7 @@ class Settings:
     threads: int = _setting(available_cpus, "kernel threads; by default the CPUs this process may use", SERVING)
     compile: Mode = _setting("hot", "which plans become native code, and so run faster", SERVING)  # noqa: RUF009
     data_dir: str = _setting("", "a path or fsspec URL for saves, models and durable contexts", SERVING, "PATH")
-    model: tuple[str, ...] = _setting((), "a model to serve to every key, named as its file is", SERVING, "FILE")
+    model: tuple[str, ...] = _setting((), "a .safetensors or .onnx model to serve under its file name", SERVING, "FILE")
     workers: int = _setting(0, "start a local cluster of this many worker processes, which share --threads", SERVING)
     scheduler: str = _setting("", "keep the contexts on the Dask cluster that has this scheduler", SERVING, "ADDRESS")
     log_requests: bool = _setting(False, "log every request, and not only those that fail", SERVING)

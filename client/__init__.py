@@ -30,6 +30,7 @@ from tapewire.client.tensor import Tensor, Variable
 from tapewire.client.tracing.control_flow import cond, scan, while_loop
 from tapewire.client.tracing.custom_gradients import custom_gradient
 from tapewire.client.tracing.function import Function
+from tapewire.client.tracing.onnx import OnnxFunction
 from tapewire.client.tracing.solvers import integrate, minimize, ode, root
 from tapewire.client.transforms.batching import vmap
 from tapewire.client.transforms.checkpoints import checkpoint
@@ -58,7 +59,8 @@ from tapewire.wire.replies import Progress
 __all__ = [
     "SGD", "AbortedError", "Adam", "AlreadyExistsError", "CancelledError", "Context", "DataLossError",
     "DeadlineExceededError", "Estimates", "FailedPreconditionError", "Function", "InternalError",
-    "InvalidArgumentError", "Momentum", "NetworkError", "NotFoundError", "PermissionDeniedError", "Posterior",
+    "InvalidArgumentError", "Momentum", "NetworkError", "NotFoundError", "OnnxFunction",
+    "PermissionDeniedError", "Posterior",
     "Progress", "ResourceExhaustedError", "Tape", "TapewireError", "Tensor", "UnauthenticatedError", "UnavailableError",
     "UnimplementedError", "Variable", "all_reduce", "checkpoint", "cond", "connect", "connect_blocking",
     "custom_gradient", "custom_jvp", "dropout", "grad", "hessian", "integrate", "jacfwd", "jacrev", "jvp", "minimize",

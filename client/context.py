@@ -1,5 +1,6 @@
 """The object that `connect` gives."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack, cast
 
@@ -15,6 +16,7 @@ from tapewire.client.tensor import Tensor, Variable
 from tapewire.client.tracing.builder import RemoteFunction
 from tapewire.client.tracing.formulas import FormulaFunction
 from tapewire.client.tracing.function import CallArguments, Function
+from tapewire.client.tracing.onnx import load_onnx
 from tapewire.client.tracing.publishing import publish
 from tapewire.client.tracing.value_and_grad import value_and_grad
 from tapewire.client.trees import leaves_of, map_leaves, rebuild
@@ -105,6 +107,15 @@ class Context:
     def formula(self, expr: str, *params: str, **bound: Any) -> Function:
         """A function of `params`, from a formula whose other names are given in `bound`."""
         return FormulaFunction(self._session, expr, params, bound)
+
+    def load_onnx(
+        self, model: str | os.PathLike[str] | bytes, *, trainable: bool = False, name: str | None = None
+    ) -> Any:
+        """Waits for an `OnnxFunction`, from the path or the bytes of an ONNX file.
+
+        With `trainable`, its weights become variables. With a `name`, it and they outlive their Python objects.
+        """
+        return load_onnx(self._session, model, trainable, name)
 
     def value_and_grad(self, function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
         """A traced function that gives a scalar function's value, and its gradient for the arguments `argnums`.

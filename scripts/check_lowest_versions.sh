@@ -15,6 +15,7 @@ uv pip install --python "$scratch" --constraint <(grep -E '^(pytest|hypothesis|m
 tests=(
   tests/wire
   tests/frontends/test_formula_language.py
+  tests/frontends/onnx/test_onnx_{networks,operators}.py
   tests/solvers/test_{fit,minimize}.py
   tests/executor/ops/test_op_behaviour.py
   tests/executor/compiler/test_native_accuracy.py

@@ -13,6 +13,7 @@ from tapewire.executor.ops.control import CONTROL_OPS
 from tapewire.executor.ops.listing import list_ops
 from tapewire.executor.ops.record import OPS
 from tapewire.frontends.formula.listing import list_library
+from tapewire.frontends.onnx.schemas import NEWEST, coverage
 from tapewire.library.functions import FUNCTIONS
 
 ROOT = Path(__file__).parent.parent
@@ -45,6 +46,7 @@ REFERENCE_GROUPS = {
     "Tensors and variables": ["Tensor", "Variable"],
     "Taking derivatives": ["Tape", "custom_gradient"],
     "Tracing, branches and loops": ["Function", "cond", "while_loop", "scan"],
+    "Importing models": ["OnnxFunction"],
     "Transforming functions": [
         *("grad", "value_and_grad", "jvp", "vjp", "jacfwd", "jacrev", "hessian"),
         *("vmap", "custom_jvp", "checkpoint"),
@@ -131,6 +133,26 @@ def library_page():
     return "\n\n".join(blocks) + "\n"
 
 
+def onnx_page():
+    blocks = [
+        "# ONNX operators",
+        "<!-- Made from the table of operators by `make generate`. -->",
+        f"The operators that [an imported model](onnx.md) can use, up to opset {NEWEST['']} and `ai.onnx.ml` "
+        f"{NEWEST['ai.onnx.ml']}. One that is *expanded*\nruns as the function by which ONNX defines it. "
+        "A number is the first opset whose revision is supported, where an\nearlier one is not. "
+        "[Some attributes and modes](onnx.md#what-is-refused) are refused.",
+    ]
+    for domain, schemas in coverage().items():
+        kinds = {"Supported": [], "Expanded": [], "Not supported": []}
+        for name, schema in schemas.items():
+            kind = "Supported" if schema.operator else "Expanded" if schema.is_supported else "Not supported"
+            since = schema.operator.since if schema.operator else 1
+            kinds[kind].append(name + f" ({since})" * (since > 1))
+        rows = [f"| {kind} | {len(names)} | {', '.join(names)} |" for kind, names in kinds.items() if names]
+        blocks += [f"## {domain or 'ai.onnx'}", "\n".join(["| | Count | Operators |", "|---|--:|---|", *rows])]
+    return "\n\n".join(blocks) + "\n"
+
+
 def call_text(name, function):
     """A signature without `self` and the annotations, most of which are `Any`."""
     signature, empty = inspect.signature(function), inspect.Parameter.empty
@@ -197,6 +219,7 @@ def generated():
         "openapi/openapi.json": json.dumps(Application(Settings()).openapi(), indent=1) + "\n",
         "docs/ops.md": ops_page(),
         "docs/library-reference.md": library_page(),
+        "docs/onnx-operators.md": onnx_page(),
         "docs/python-reference.md": python_reference(),
         **{path: formatted(path, text) for path, text in stubs.items()},
     }

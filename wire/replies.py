@@ -321,9 +321,12 @@ class ModelList(Reply):
 
 
 class ModelInput(Reply):
+    """Along its `free_axes`, `evaluate` and `grad` take any size. UM-Bridge takes only that in `shape`."""
+
     name: str
     dtype: DTypeName
     shape: Shape
+    free_axes: list[int] | None = None
 
 
 class ModelOutput(Reply):
@@ -349,6 +352,12 @@ class PlanInfo(Reply):
     fused: list[list[str]]
 
 
+class ModelVariable(_Described):
+    """A weight of an ONNX model. `name` is what the file calls it."""
+
+    name: str
+
+
 class FunctionInfo(Reply):
     name: str
     params: list[Param]
@@ -360,6 +369,7 @@ class FunctionInfo(Reply):
     gradient: str | None = None
     tangent: str | None = None
     checkpoint: bool | None = None
+    variables: list[ModelVariable] | None = None
 
 
 class Node(Reply):

@@ -19,7 +19,7 @@ from tapewire.executor.runtime.dispatcher import Dispatcher
 from tapewire.executor.runtime.engine import Engine, Lane, freed_bytes
 from tapewire.executor.runtime.handles import Handle, ResourceVariable, new_key
 from tapewire.executor.runtime.runner import Runner
-from tapewire.frontends.formula.function import definition_of
+from tapewire.frontends.definitions import definition_of
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.interpreter.interpreter import Interpreter
 from tapewire.gradients.functions.interpreter.names import Names, Refused

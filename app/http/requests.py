@@ -53,6 +53,10 @@ class QueryOptions(dict[str, str]):
 NO_QUERY = QueryOptions({}, ())
 
 
+def media_type_of(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
 def accepted_type(request: Request, *offered: str) -> str:
     """The one that `Accept` likes best; the first, if it likes none."""
     ranked: list[tuple[str, int, str]] = []

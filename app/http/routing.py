@@ -59,8 +59,8 @@ class RouteSpec(dict[str, Any]):
     def __post_init__(self) -> None:
         given = {JSON: {"schema": reference(self.reply.__name__)}} if self.reply else {}
         self["responses"] = {"200": {"description": "Done.", "content": given | dict.fromkeys(self.gives, _FILE)}}
-        taken = {JSON: {"schema": reference(self.body.__name__)}} if self.body else dict.fromkeys(self.takes, _FILE)
-        if taken:
+        taken = {JSON: {"schema": reference(self.body.__name__)}} if self.body else {}
+        if taken := taken | dict.fromkeys(self.takes, _FILE):
             self["requestBody"] = {"required": True, "content": taken}
             if self.example is None:
                 self["requestBody"]["description"] = "For example, the file that `GET` gives at this path."

@@ -5,11 +5,11 @@ import functools
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 from tapewire.app.concurrency import off_loop
 from tapewire.app.models.files import DiskFiles, MemoryFiles, ModelFiles
+from tapewire.app.models.freezing import served_file
 from tapewire.app.models.model import Model
 from tapewire.app.names import SERVED, ModelName
 from tapewire.app.service import Service
@@ -175,7 +175,7 @@ async def open_catalog(service: Service) -> AsyncIterator[Catalog]:
             try:
                 if settings.model_names.count(check_id(name, "model name")) > 1:
                     raise InvalidArgumentError(f"another file is also named {name!r}.")
-                await catalog.put(ModelName(SERVED, name), memoryview(await off_loop(Path(path).read_bytes)))
+                await catalog.put(ModelName(SERVED, name), await off_loop(served_file, path))
             except OSError as error:
                 raise InvalidArgumentError(f"--model {path}: {error.strerror}.") from None
             except TapewireError as error:

@@ -15,16 +15,20 @@ from tapewire.app.storage.reading import Contents
 from tapewire.executor.ops.parallel import ReplicasError
 from tapewire.executor.ops.spec import Spec, spec
 from tapewire.executor.runtime.handles import CONSTANT_KEY, Handle
+from tapewire.frontends.onnx.source import OnnxSource
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.static import from_tensors
 from tapewire.gradients.functions.tracing import STREAM, ConcreteFunction, value_of
 from tapewire.library.static import UnknownValueError
+from tapewire.wire.commands import Param
 from tapewire.wire.dtypes import DTYPES
 from tapewire.wire.errors import FailedPreconditionError, InvalidArgumentError, ResourceExhaustedError, shown
 from tapewire.wire.replies import ModelInfo, ModelInput, ModelOutput
 
 # Unloads models, which can be read again, so that they do not keep one that is wanted from running.
 MakeRoom = Callable[[], Awaitable[None]]
+# An image of one pixel is too small for most networks.
+_FREE_SIZES = (1, 32, 256)
 
 
 class Model:
@@ -50,8 +54,7 @@ class Model:
         self.context = context
         try:
             self.function = context.function(load(contents, context).functions[0])
-            self.inputs = _declared_inputs(self.function)
-            self.outputs = _checked_outputs(self.function, self.inputs)
+            self.inputs, self.outputs = _signature(self.function)
         except ReplicasError:  # the remedy that it gives is for a context
             raise InvalidArgumentError(
                 "a model has no replicas, so its function may use mirrored variables, but no parallel tensor or op."
@@ -66,11 +69,11 @@ class Model:
         self._users = 1
 
     def describe(self, name: str) -> ModelInfo:
-        inputs = zip(self.function.param_names, self.inputs, strict=True)
+        inputs = zip(self.function.params, self.inputs, strict=True)
         return ModelInfo(
             name,
             self.size,
-            [ModelInput(param, x.dtype_name, x.shape) for param, x in inputs],
+            [ModelInput(param.name, x.dtype_name, x.shape, _free_axes(param) or None) for param, x in inputs],
             [ModelOutput(x.dtype_name, x.shape) for x in self.outputs],
         )
 
@@ -99,15 +102,30 @@ class Model:
         return await invoke(self.context, start, cleanup, timeout_s, disconnect)
 
 
-def _declared_inputs(function: Definition) -> tuple[Spec, ...]:
+def _free_axes(param: Param) -> list[int]:
+    return [axis for axis, size in enumerate(param.shape or ()) if size is None]
+
+
+def _signature(function: Definition) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
+    """Its inputs and outputs. An ONNX model's free sizes get the first value that it can run with."""
+    *fewer, most = dict.fromkeys(_declared_inputs(function, size) for size in _FREE_SIZES)
+    for inputs in fewer:
+        with suppress(InvalidArgumentError):
+            return inputs, _checked_outputs(function, inputs)
+    return most, _checked_outputs(function, most)
+
+
+def _declared_inputs(function: Definition, free_size: int) -> tuple[Spec, ...]:
+    """A first axis that is free is taken for a batch, of one."""
     inputs = []
     for param in function.params:
-        if param.shape is None or None in param.shape:
+        if param.shape is None or (None in param.shape and not isinstance(function.source, OnnxSource)):
             raise InvalidArgumentError(
                 f"a model's sizes are fixed, so the parameter {shown(param.name)} of the function {function.name!r} "
                 'must declare its whole shape, as in {"name": "x", "shape": [3]}; a scalar\'s is [].'
             )
-        inputs.append(spec(DTYPES[param.dtype or "float64"], [size or 0 for size in param.shape]))
+        shape = [(free_size if axis else 1) if size is None else size for axis, size in enumerate(param.shape)]
+        inputs.append(spec(DTYPES[param.dtype or "float64"], shape))
     return tuple(inputs)
 
 

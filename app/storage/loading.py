@@ -12,7 +12,7 @@ from tapewire.executor.ops.parallel import ReplicasError
 from tapewire.executor.ops.spec import Spec, parallel, spec
 from tapewire.executor.runtime.engine import freed_bytes
 from tapewire.executor.runtime.handles import Handle, ResourceVariable, new_key
-from tapewire.frontends.formula.function import definition_of
+from tapewire.frontends.definitions import definition_of
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.interpreter.names import Names
 from tapewire.gradients.functions.interpreter.running import tensor_infos

@@ -12,8 +12,9 @@ import msgspec
 from tapewire.wire.dtypes import DTypeName
 from tapewire.wire.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, shown
 
-# Version 2 added the complex dtypes. A file that has none is written as version 1, which older releases open too.
-VERSION = 2
+# Version 2 added the complex dtypes, and 3 ONNX functions. A file has the lowest version that can hold it, so that
+# older releases open what they can.
+VERSION = 3
 _VERSION_KEY, _MANIFEST_KEY, _CHECKSUM_KEY = _KEYS = "tapewire.version", "tapewire.manifest", "tapewire.sha256"
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -52,6 +53,8 @@ class FunctionRecord(Record):
     callees: dict[str, _Count]
     # False if it has been redefined or deleted, and lives on only in its callers.
     named: bool
+    # Whether `source` is an `OnnxSource`.
+    onnx: bool = False
 
 
 class RandomRecord(Record):
@@ -85,10 +88,15 @@ def checksum(chunks: Iterable[bytes | memoryview]) -> str:
     return digest.hexdigest()
 
 
+def _version_of(manifest: Manifest) -> int:
+    if any(record.onnx for record in manifest.functions):
+        return 3
+    return 2 if any("complex" in record.dtype for record in manifest.tensors.values()) else 1
+
+
 def to_metadata(manifest: Manifest) -> dict[str, str]:
     text = msgspec.json.encode(manifest)
-    version = VERSION if any("complex" in record.dtype for record in manifest.tensors.values()) else 1
-    return {_VERSION_KEY: str(version), _MANIFEST_KEY: text.decode(), _CHECKSUM_KEY: checksum([text])}
+    return {_VERSION_KEY: str(_version_of(manifest)), _MANIFEST_KEY: text.decode(), _CHECKSUM_KEY: checksum([text])}
 
 
 def from_metadata(metadata: Mapping[str, str]) -> Manifest | None:

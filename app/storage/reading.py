@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tapewire.app.storage import container
-from tapewire.app.storage.manifest import Manifest, TensorRecord, checksum, from_metadata
+from tapewire.app.storage.manifest import FunctionRecord, Manifest, TensorRecord, checksum, from_metadata
+from tapewire.frontends.definitions import onnx_definition
+from tapewire.frontends.onnx.source import OnnxSource
 from tapewire.wire import commands
 from tapewire.wire.dtypes import NAMES, Array, checked_shape
 from tapewire.wire.errors import DataLossError, InvalidArgumentError, ResourceExhaustedError, TapewireError, shown
@@ -70,7 +72,14 @@ def _read(source: container.Source, size: int, memory_limit: int, plain: bool) -
             raise error.within(f"tensor {shown(key)}") from None
     if manifest is None:
         return Contents.of_arrays(arrays, {key: _as_id(key) for key in arrays if not commands.is_id(key)})
-    return Contents(manifest, arrays, [parse(f.source.encode(), commands.Function) for f in manifest.functions], {})
+    return Contents(manifest, arrays, list(map(_source_of, manifest.functions)), {})
+
+
+def _source_of(record: FunctionRecord) -> commands.Function:
+    if not record.onnx:
+        return parse(record.source.encode(), commands.Function)
+    onnx_definition()  # which is loaded here, off the event loop
+    return parse(record.source.encode(), OnnxSource)
 
 
 def _read_tensor(source: container.Source, entry: container.TensorEntry, record: TensorRecord | None) -> Array:

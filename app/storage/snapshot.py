@@ -1,7 +1,7 @@
 """A context's state at one batch boundary, on its way into a checkpoint."""
 
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from tapewire.app.storage.manifest import (
     to_metadata,
 )
 from tapewire.executor.runtime.handles import Handle, ResourceVariable
+from tapewire.frontends.onnx.source import OnnxSource
 from tapewire.gradients.functions.definition import Definition
 from tapewire.gradients.functions.tracing import Capture, value_of
 from tapewire.wire.dtypes import Array
@@ -37,6 +38,12 @@ class Encoded(NamedTuple):
 
     header: bytes
     arrays: list[Array]
+
+    @classmethod
+    def of(cls, manifest: Manifest, arrays: Mapping[str, Array]) -> "Encoded":
+        keys = sorted(arrays, key=lambda key: -arrays[key].itemsize)  # which leaves every tensor aligned
+        entries = ((key, arrays[key].dtype, arrays[key].shape) for key in keys)
+        return cls(container.write_header(entries, to_metadata(manifest)), [arrays[key] for key in keys])
 
     @property
     def size(self) -> int:
@@ -113,11 +120,8 @@ class Snapshot:
             else:
                 record.sha256 = checksum(byte_chunks(value.array))
                 arrays[key] = value.array
-        keys = sorted(arrays, key=lambda key: -arrays[key].itemsize)  # which leaves every tensor aligned
         functions = list(map(self._function_record, self._functions))
-        metadata = to_metadata(Manifest(tensors=records, functions=functions, random=self._random, context=context))
-        header = container.write_header(((key, arrays[key].dtype, arrays[key].shape) for key in keys), metadata)
-        return Encoded(header, [arrays[key] for key in keys])
+        return Encoded.of(Manifest(tensors=records, functions=functions, random=self._random, context=context), arrays)
 
     def _function_record(self, definition: Definition) -> FunctionRecord:
         return FunctionRecord(
@@ -125,6 +129,7 @@ class Snapshot:
             captures={name: self._keys[capture] for name, capture in definition.named.items()},
             callees={name: self._functions[callee] for name, callee in definition.callees.items()},
             named=definition in self._named_functions,
+            onnx=isinstance(definition.source, OnnxSource),
         )
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -115,6 +115,11 @@ class BatchBuilder(CommandBuilder):
         """Defines a function, which stays until a `DropFunction` for it is among the `dropped`."""
         self._functions.add(name)
         self.commands.append(commands.Function(name=name, **fields))
+
+    def own(self, function: str, variables: Iterable[str]) -> None:
+        """For those that a request of its own has made. They too end with the connection."""
+        self._functions.add(function)
+        self._variables.update(variables)
 
     def capture(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor._builder, BatchBuilder):

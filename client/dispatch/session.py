@@ -306,6 +306,13 @@ class Session(Sender):
             self._named[name] = variable
         return variable
 
+    def adopt_variable(self, name: str, tensor_spec: Spec, owned: bool) -> Variable:
+        """One that the service has just made, under an id of its own choosing."""
+        variable = self.variables[name] = Variable(self, self.batch, name, tensor_spec, owned, True)
+        if not owned:
+            self._named[name] = variable
+        return variable
+
     def _checked_name(self, name: str) -> str:
         if name in self._named:
             raise AlreadyExistsError(f"{name!r} is a variable; update it with assign.")

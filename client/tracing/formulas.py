@@ -5,29 +5,23 @@ values, is defined on the service as text, and only sketched here.
 """
 
 import contextlib
-import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from cachetools import FIFOCache
 
 from tapewire.client.dispatch.session import Session
 from tapewire.client.tensor import Tensor, WeakTensor, kind_of
 from tapewire.client.tracing.builder import RemoteFunction, issue_call
 from tapewire.client.tracing.function import Function
-from tapewire.client.tracing.sketches import Sketch, SketchHost
+from tapewire.client.tracing.sketches import Argument, ResultSpecs, SketchHost
 from tapewire.client.values import as_array
 from tapewire.executor.ops.notation import op, packed
-from tapewire.executor.ops.spec import Spec
 from tapewire.frontends.formula.formula import Formula
 from tapewire.frontends.formula.lowering.host import Host
-from tapewire.frontends.formula.syntax import with_remedy
 from tapewire.library.static import UnknownValueError
 from tapewire.wire.dtypes import FLOAT64, Array, DType, real_dtype, with_precision
 from tapewire.wire.errors import InvalidArgumentError
-
-_SIGNATURES = 64
 
 
 class _PlainHost(Host):
@@ -56,26 +50,6 @@ class RemoteFormula(RemoteFunction):
             session.batch.define(name=self.name, params=list(params), expr=expr)
 
 
-class _Argument(NamedTuple):
-    """A tensor, and its value if Python gave that."""
-
-    tensor: Tensor
-    array: Array | None
-
-    def value(self) -> Array | None:
-        return self.tensor._known_value() if self.array is None else self.array
-
-
-class _Sketched(NamedTuple):
-    """The specs of a formula's results, and the values that they were found with."""
-
-    specs: list[Spec]
-    values: dict[str, Array | None]
-
-    def holds_for(self, arguments: Mapping[str, _Argument]) -> bool:
-        return all(np.array_equal(value, arguments[name].value()) for name, value in self.values.items())  # type: ignore[arg-type]
-
-
 class FormulaFunction(Function):
     """Made by `Context.formula`."""
 
@@ -84,8 +58,8 @@ class FormulaFunction(Function):
         self._params = params
         self._bound = {name: _bound(session, value) for name, value in bound.items()}
         self._remote: RemoteFormula | None = None
-        self._sketches: FIFOCache[tuple[Spec, ...], _Sketched] = FIFOCache(_SIGNATURES)
-        fixed = {name: x.tensor if isinstance(x, _Argument) else x for name, x in self._bound.items()}
+        self._specs = ResultSpecs(session, lambda sketches: formula.evaluate(SketchHost(), sketches))
+        fixed = {name: x.tensor if isinstance(x, Argument) else x for name, x in self._bound.items()}
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
             return _one_or_all(formula.evaluate(_PlainHost(session), {**fixed, **_named(params, args, kwargs)}))
@@ -98,31 +72,13 @@ class FormulaFunction(Function):
                 return super().__call__(*args, **kwargs)
         session, given = self._session, _named(self._params, args, kwargs) | self._bound
         arguments = _arguments(session, {name: given[name] for name in dict.fromkeys([*self._params, *self._bound])})
-        specs = self._specs(arguments)
+        specs = self._specs.of(arguments)
         self._remote = self._remote or RemoteFormula(session, self._formula.program.text, list(arguments))
         results = issue_call(session, "Call", [x.tensor for x in arguments.values()], specs, {"function": self._remote})
         # The service may know a condition that is not known here, and so give the scalar of one side as it is.
         return _one_or_all(
             [op("BroadcastTo", x, shape=x.shape) if x.ndim and not x._spec.shards else x for x in results]
         )
-
-    def _specs(self, arguments: Mapping[str, _Argument]) -> list[Spec]:
-        signature = tuple(x.tensor._spec for x in arguments.values())
-        if (found := self._sketches.get(signature)) is not None and found.holds_for(arguments):
-            return found.specs
-        values: dict[str, Array | None] = {}
-
-        def value(name: str) -> Array | None:
-            return values.setdefault(name, arguments[name].value())
-
-        sketches = {name: Sketch(x.tensor._spec, functools.partial(value, name)) for name, x in arguments.items()}
-        try:
-            specs = [x._spec for x in self._formula.evaluate(SketchHost(), sketches)]
-        except UnknownValueError as error:
-            raise with_remedy(error, "in Python, give such an input as a number or a NumPy array") from None
-        with self._session.lock:
-            self._sketches[signature] = _Sketched(specs, values)
-        return specs
 
 
 def checked_formula(expr: str, given: Sequence[str]) -> Formula:
@@ -151,28 +107,28 @@ def _bound(session: Session, value: Any) -> Any:
     if isinstance(value := packed(value), Tensor | int | float | complex):
         return value
     array = as_array(value, None)
-    return _Argument(session.upload(array, kind=kind_of(value)), array)
+    return Argument(session.upload(array, kind=kind_of(value)), array)
 
 
-def _arguments(session: Session, given: Mapping[str, Any]) -> dict[str, _Argument]:
+def _arguments(session: Session, given: Mapping[str, Any]) -> dict[str, Argument]:
     """Python's numbers and lists take the dtype of the float tensors beside them."""
-    found = {name: x if isinstance(x, _Argument) else _bound(session, x) for name, x in given.items()}
-    found = {name: _Argument(x, None) if isinstance(x, Tensor) else x for name, x in found.items()}
-    tensors = [x.tensor for x in found.values() if isinstance(x, _Argument)]
+    found = {name: x if isinstance(x, Argument) else _bound(session, x) for name, x in given.items()}
+    found = {name: Argument(x, None) if isinstance(x, Tensor) else x for name, x in found.items()}
+    tensors = [x.tensor for x in found.values() if isinstance(x, Argument)]
     floats = [real_dtype(x.dtype) for x in tensors if x._spec.is_float and not isinstance(x, WeakTensor)]
     dtype = np.result_type(*floats) if floats else FLOAT64
     return {name: _narrowed(session, x, dtype) for name, x in found.items()}
 
 
-def _narrowed(session: Session, x: Any, dtype: DType) -> _Argument:
-    if not isinstance(x, _Argument):
+def _narrowed(session: Session, x: Any, dtype: DType) -> Argument:
+    if not isinstance(x, Argument):
         array = as_array(x, None)
         is_exact = isinstance(x, float | complex) or abs(x) <= 2 ** np.finfo(dtype).nmant
-        x = _Argument(
+        x = Argument(
             session.upload(array, kind=kind_of(array.item()) if is_exact and array.dtype.kind in "fc" else Tensor),
             array,
         )
     if not isinstance(x.tensor, WeakTensor) or not x.tensor.NARROWEST.itemsize <= dtype.itemsize < 8:
         return x  # type: ignore[no-any-return]
     dtype = with_precision(x.tensor.dtype, dtype)
-    return _Argument(x.tensor.astype(dtype), None if x.array is None else x.array.astype(dtype))
+    return Argument(x.tensor.astype(dtype), None if x.array is None else x.array.astype(dtype))

@@ -1,18 +1,26 @@
-"""Works out the specs of a formula's results without running it, as the service will when it is called."""
+"""Works out the specs of the results of a formula or an ONNX model without running it, as the service will."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import FIFOCache
 
+from tapewire.client.dispatch.session import Session
+from tapewire.client.tensor import Tensor
 from tapewire.executor.ops.binding import bind
 from tapewire.executor.ops.control import solver_dtype, solver_result
 from tapewire.executor.ops.notation import Operand
 from tapewire.executor.ops.spec import Spec, derivative_spec, spec, spec_of
 from tapewire.frontends.formula.lowering.host import Body, Host
+from tapewire.frontends.formula.syntax import with_remedy
+from tapewire.library.static import UnknownValueError
 from tapewire.wire.dtypes import Array
+
+_SIGNATURES = 64
 
 
 class Sketch(Operand):
@@ -88,7 +96,8 @@ class SketchHost(Host):
         return [Sketch(x._spec) for x in then.results]
 
     def scan(self, body: Body, carries: Sequence[Operand], rows: Sequence[Operand]) -> list[Any]:
-        return self.repeat(body, carries)
+        stacks = [Sketch(x._spec.stacked(len(rows[0]))) for x in body.results[len(carries) :]]
+        return self.repeat(body, carries) + stacks
 
     def repeat(self, body: Body, carries: Sequence[Operand]) -> list[Any]:
         return [Sketch(x._spec) for x in carries]
@@ -110,3 +119,49 @@ class SketchHost(Host):
         return Sketch(
             start.with_shape({"integrate": shape, "ode": (given[-1].size, *first.shape)}.get(name, first.shape))
         )
+
+
+class Argument(NamedTuple):
+    """A tensor, and its value if Python gave that."""
+
+    tensor: Tensor
+    array: Array | None
+
+    def value(self) -> Array | None:
+        return self.tensor._known_value() if self.array is None else self.array
+
+
+class _Sketched(NamedTuple):
+    """The specs of a function's results, and the values that they were found with."""
+
+    specs: list[Spec]
+    values: dict[str, Array | None]
+
+    def holds_for(self, arguments: Mapping[str, Argument]) -> bool:
+        return all(np.array_equal(value, arguments[name].value()) for name, value in self.values.items())  # type: ignore[arg-type]
+
+
+class ResultSpecs:
+    """Those of a function that is not traced here. `sketch` runs it on sketches, once for each signature."""
+
+    def __init__(self, session: Session, sketch: Callable[[dict[str, Sketch]], Sequence[Operand]]) -> None:
+        self._session, self._sketch = session, sketch
+        self._sketches: FIFOCache[tuple[Spec, ...], _Sketched] = FIFOCache(_SIGNATURES)
+
+    def of(self, arguments: Mapping[str, Argument]) -> list[Spec]:
+        signature = tuple(x.tensor._spec for x in arguments.values())
+        if (found := self._sketches.get(signature)) is not None and found.holds_for(arguments):
+            return found.specs
+        values: dict[str, Array | None] = {}
+
+        def value(name: str) -> Array | None:
+            return values.setdefault(name, arguments[name].value())
+
+        sketches = {name: Sketch(x.tensor._spec, functools.partial(value, name)) for name, x in arguments.items()}
+        try:
+            specs = [x._spec for x in self._sketch(sketches)]
+        except UnknownValueError as error:
+            raise with_remedy(error, "in Python, give such an input as a number or a NumPy array") from None
+        with self._session.lock:
+            self._sketches[signature] = _Sketched(specs, values)
+        return specs

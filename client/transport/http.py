@@ -47,10 +47,16 @@ class HttpClient:
         self.retries = Retries(shown(client.base_url) + route, retry_s)
 
     async def request(
-        self, method: str, path: str, content: bytes = b"", params: Mapping[str, Any] | None = None
+        self,
+        method: str,
+        path: str,
+        content: bytes = b"",
+        params: Mapping[str, Any] | None = None,
+        media_type: str = "",
     ) -> httpx.Response:
         """A reply that holds a JSON object or a checkpoint."""
         headers = {} if method == "GET" else {"Idempotency-Key": secrets.token_hex(16)}
+        headers |= {"Content-Type": media_type} if media_type else {}
 
         async def attempt(poll_s: float | None) -> httpx.Response:
             try:

@@ -7,12 +7,15 @@ into one of the graph ops in `executor.ir.graph_ops`.
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import msgspec
+
 from tapewire.executor.ops import attrs
 from tapewire.executor.ops.parallel import require_readable
 from tapewire.executor.ops.record import Role, define
 from tapewire.executor.ops.spec import Spec
+from tapewire.wire.commands import Param
 from tapewire.wire.dtypes import FLOAT32, FLOAT64, DType, Shape
-from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.errors import InvalidArgumentError, shown
 
 _BY_PARTS = "stack the real and the imaginary parts of what is complex"
 
@@ -98,3 +101,23 @@ CONTROL_OPS = frozenset(
         _solver("Integrate", "The integral of `function` between two limits, which may be infinite.", "the limits"),
     ]
 )
+
+
+def check_arguments(params: Sequence[Param], specs: Sequence[Spec]) -> None:
+    """Refuses a call whose arguments are not as the function declares them."""
+    if len(specs) != len(params):
+        raise InvalidArgumentError(
+            f"takes {len(params)} input(s) {shown([param.name for param in params])}, but {len(specs)} came."
+        )
+    pairs = zip(params, specs, strict=True)
+    for param, given in ((param, shard) for param, x in pairs for shard in x.shards or [x]):
+        if param.dtype not in (None, given.dtype_name):
+            raise InvalidArgumentError(f"{param.name!r} is declared {param.dtype}, but {given.dtype} came.")
+        sizes = param.shape
+        if sizes is not None and (
+            len(sizes) != given.rank or any(n not in (None, m) for n, m in zip(sizes, given.shape, strict=True))
+        ):
+            declared = msgspec.json.encode(sizes[:40]).decode().replace(",", ", ")
+            raise InvalidArgumentError(
+                f"{param.name!r} is declared with shape {declared}, but {list(given.shape)} came."
+            )

@@ -5,8 +5,8 @@
     lowering/      from the tree to ops, branches and loops, which go to a host
     formula.py     a parsed formula, and what it takes from outside
     habits.py      warns of what is valid, but probably meant otherwise; foreign.py knows other languages' names
-    function.py    a formula as a function of the service, whose host is in tracing.py
+    function.py    a formula as a function of the service, whose host is in tracing.py and graph_host.py
     diagnosis.py   finds where its NaNs arose
 
-The client imports formula.py, so only the last three files may import `gradients`.
+The client imports formula.py, so only the last four files may import `gradients`.
 """

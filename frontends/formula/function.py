@@ -1,7 +1,7 @@
 """A formula as a function of the service."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NoReturn
 
@@ -12,7 +12,7 @@ from tapewire.executor.runtime.handles import Handle
 from tapewire.frontends.formula import habits
 from tapewire.frontends.formula.formula import Formula, is_builtin
 from tapewire.frontends.formula.tracing import TraceHost
-from tapewire.gradients.functions.definition import BodyDefinition, Definition, Finder
+from tapewire.gradients.functions.definition import Definition, Finder
 from tapewire.gradients.functions.interpreter.names import UnknownTensorError
 from tapewire.gradients.functions.tracing import Trace, value_of
 from tapewire.gradients.transforms.batching.chunks import MOST_CHUNK_BYTES
@@ -67,13 +67,6 @@ def _reporting(function: FormulaDefinition, names: Sequence[str]) -> FormulaDefi
     other = function.with_source(source)
     other.reported = names
     return other
-
-
-def definition_of(
-    source: commands.Function, find: Finder, known: Mapping[str, Definition], replicas: int, chunk_bytes: int
-) -> Definition:
-    kind: Callable[..., Definition] = BodyDefinition if source.expr is None else FormulaDefinition
-    return kind(source, find, known, replicas, chunk_bytes)
 
 
 def formula_of(expr: str, params: Iterable[str], chunk_bytes: int = MOST_CHUNK_BYTES) -> Definition:

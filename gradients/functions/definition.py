@@ -1,16 +1,16 @@
 """A function as a caller defined it: checked and bound once, then traced for each signature."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, Self, TypeAlias
 
 import msgspec
 
 from tapewire.executor.ops.binding import check_call, public_op
-from tapewire.executor.ops.control import CONTROL_OPS
+from tapewire.executor.ops.control import CONTROL_OPS, check_arguments
 from tapewire.executor.ops.parallel import COLLECTIVES
-from tapewire.executor.ops.spec import Spec, spec
+from tapewire.executor.ops.spec import spec
 from tapewire.executor.runtime.handles import Handle
 from tapewire.gradients.backward import run_through
 from tapewire.gradients.functions.body import future_sources, outside_names
@@ -28,6 +28,7 @@ from tapewire.wire.dtypes import DTYPES
 from tapewire.wire.errors import InvalidArgumentError, NotFoundError, TapewireError, located, shown, suggestion
 from tapewire.wire.limits import FIXED
 from tapewire.wire.pauses import pause
+from tapewire.wire.replies import ModelVariable
 
 # Gives the context's tensor of a name.
 Finder: TypeAlias = Callable[[str], Capture]
@@ -50,10 +51,6 @@ class Definition(Traceable):
         self.param_names = [param.name for param in self.params]
         if len(set(self.param_names)) != len(self.params):
             raise InvalidArgumentError(f"'params' holds a name twice: {shown(self.param_names)}.")
-        if (source.expr is None) == (source.body is None):
-            raise InvalidArgumentError("a function needs either 'expr', or 'body' with 'returns'.")
-        if (source.body is None) != (source.returns is None):
-            raise InvalidArgumentError("'returns' goes with 'body', and lists the ids of the results.")
         self.callees: dict[str, Definition] = {}
         # Whether masks have been seen to mend one of its answers, so that later ones use them from the start.
         self.needs_masks = False
@@ -95,6 +92,10 @@ class Definition(Traceable):
         """About what its text takes as Python objects."""
         return 4 * len(msgspec.json.encode(self.source))
 
+    def variables(self) -> list[ModelVariable] | None:
+        """Those that came with it, if it was imported."""
+        return None
+
     def calls(self, name: str) -> bool:
         return name in self._reached
 
@@ -121,7 +122,7 @@ class Definition(Traceable):
 
     def emit(self, trace: Trace) -> tuple[list[Handle], Any]:
         try:
-            self._check_arguments([argument.spec for argument in trace.arguments])
+            check_arguments(self.params, [argument.spec for argument in trace.arguments])
             return self._trace(trace, dict(zip(self.param_names, trace.arguments, strict=True)))
         except TapewireError as error:
             raise (error.within(f"function {self.name!r}") if self.name else error) from None
@@ -132,24 +133,6 @@ class Definition(Traceable):
 
     def _trace(self, trace: Trace, given: Mapping[str, Handle]) -> tuple[list[Handle], Any]:
         raise NotImplementedError
-
-    def _check_arguments(self, specs: Sequence[Spec]) -> None:
-        if len(specs) != len(self.params):
-            raise InvalidArgumentError(
-                f"takes {len(self.params)} input(s) {shown(self.param_names)}, but {len(specs)} came."
-            )
-        pairs = zip(self.params, specs, strict=True)
-        for param, given in ((param, shard) for param, x in pairs for shard in x.shards or [x]):
-            if param.dtype not in (None, given.dtype_name):
-                raise InvalidArgumentError(f"{param.name!r} is declared {param.dtype}, but {given.dtype} came.")
-            sizes = param.shape
-            if sizes is not None and (
-                len(sizes) != given.rank or any(n not in (None, m) for n, m in zip(sizes, given.shape, strict=True))
-            ):
-                declared = msgspec.json.encode(sizes[:40]).decode().replace(",", ", ")
-                raise InvalidArgumentError(
-                    f"{param.name!r} is declared with shape {declared}, but {list(given.shape)} came."
-                )
 
     def _callee(self, name: str, known: Mapping[str, "Definition"]) -> "Definition":
         if name == self.source.name or (name in known and known[name].calls(self.source.name)):

@@ -113,6 +113,8 @@ class AskingTracer(Tracer):
         self._values: dict[Handle, Array | None] = {}
 
     def value(self, handle: Handle) -> Array | None:
+        if (constant := super().value(handle)) is not None:
+            return constant
         if handle not in self._values:
             self._values[handle] = self.result(None, [handle])
         return self._values[handle]

@@ -105,6 +105,7 @@ def describe(definition: Definition, with_plans: bool = True) -> FunctionInfo:
         source.gradient,
         source.tangent,
         source.checkpoint or None,
+        definition.variables(),
     )
 
 

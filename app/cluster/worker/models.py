@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from tapewire.app.cluster.common.rpc import Method, NoAnswerError, ask, no_scheduler
@@ -12,6 +11,7 @@ from tapewire.app.cluster.scheduler.model_registry import FileVersion, ModelId, 
 from tapewire.app.concurrency import off_loop
 from tapewire.app.models.catalog import Catalog
 from tapewire.app.models.files import DiskFiles, no_model
+from tapewire.app.models.freezing import served_file
 from tapewire.app.names import SERVED, ModelName
 from tapewire.app.service import Service
 from tapewire.app.settings import Settings
@@ -136,4 +136,4 @@ async def offer_served(scheduler: Any, service_id: str, settings: Settings, repl
     kept = {} if replace else await files.sizes(SERVED)
     for path, name in zip(settings.model, settings.model_names, strict=True):
         if name not in kept:
-            await files.write(ModelName(SERVED, name), memoryview(await off_loop(Path(path).read_bytes)))
+            await files.write(ModelName(SERVED, name), await off_loop(served_file, path))

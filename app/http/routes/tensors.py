@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from tapewire.app.concurrency import off_loop
 from tapewire.app.contexts.state import ContextState
 from tapewire.app.http.dependencies import ActorDep, QueryDep
-from tapewire.app.http.requests import QueryOptions, accepted_type, read_file
+from tapewire.app.http.requests import QueryOptions, accepted_type, media_type_of, read_file
 from tapewire.app.http.responses import JSON, chunked_response, json_response
 from tapewire.app.http.routes.commands import add_command, execute
 from tapewire.app.http.routing import CONTEXT, ApiRoute, QueryParameters, RouteSpec
@@ -105,7 +105,7 @@ async def upload_tensor(request: Request, id: str, actor: ActorDep, query: Query
             id=name, variable=query.flag("variable"), trainable=query.flag("trainable", True), part=0
         )
         options, data, report = _csv_options(query), await read_file(request), None
-        if _media_type(request) == npy.MEDIA_TYPE or npy.is_npy(data):
+        if media_type_of(request) == npy.MEDIA_TYPE or npy.is_npy(data):
             if options != CsvOptions():
                 raise InvalidArgumentError(f"?{min(_CSV_QUERY.keys() & query)}= is for CSV, but .npy came.")
             file = npy.NpyFile(data, dtype, limit)
@@ -182,15 +182,11 @@ def _bind_name(context: ContextState, scope: str | None, column: ColumnName) -> 
     return column.name
 
 
-def _media_type(request: Request) -> str:
-    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
-
-
 def _require_csv(request: Request, wanted: str) -> None:
     """Never guessed: `curl -d`, which sends a form's type, also drops a file's line ends."""
-    if _media_type(request) not in _CSV_TYPES:
+    if media_type_of(request) not in _CSV_TYPES:
         raise InvalidArgumentError(
-            f"an upload must be {wanted}, but its Content-Type is {shown(_media_type(request))}. "
+            f"an upload must be {wanted}, but its Content-Type is {shown(media_type_of(request))}. "
             "With curl, give that header and --data-binary."
         )
 

@@ -66,7 +66,10 @@ class Host:
         raise NotImplementedError
 
     def scan(self, body: Body, carries: Sequence[Operand], rows: Sequence[Operand]) -> list[Any]:
-        """The body takes the carries and a row of each of the others, and gives the next carries."""
+        """The body takes the carries and a row of each of the others, and gives the next carries.
+
+        Any further results are stacked, and follow the last carries.
+        """
         raise NotImplementedError
 
     def repeat(self, body: Body, carries: Sequence[Operand]) -> list[Any]:
