@@ -19,6 +19,7 @@ from tapewire.gradients.masks.algebra import (
     masked,
     negated,
     nonzero,
+    unbroadcast,
     with_rank,
 )
 from tapewire.gradients.masks.step import Hazard, PathStep, Pin, Pinnable, is_ordinary
@@ -270,18 +271,18 @@ class Batched(Pattern):
                 mask = any_along(with_rank(mask, spec.rank), range(rank, spec.rank))
                 mask = mask.reshape(mask.shape[:rank] + (1,) * self.core_rank)
             reached = either(reached, mask)
-        for i, value in step.partials(_values(gs), request=self.request(step, gs)):
-            yield Contribution(i, masked(value, reached), reached)
+        for i, value in step.partials(_values(gs), request=self.request(step, gs, reached)):
+            yield Contribution(i, masked(value, unbroadcast(reached, value.shape)), reached)
 
-    def request(self, step: PathStep, gs: Cotangents) -> Any:
-        """What its rule is told beside the gradients."""
-        return None
+    def request(self, step: PathStep, gs: Cotangents, reached: Mask) -> Any:
+        """What its rule is told: which problems reach the target. One that adds them up must mask them first."""
+        return reached
 
 
 class Spectral(Batched):
     """It gives values, and matrices with a column for each. Its rule is told which columns reach the target."""
 
-    def request(self, step: PathStep, gs: Cotangents) -> list[Mask]:
+    def request(self, step: PathStep, gs: Cotangents, reached: Mask) -> list[Mask]:
         rank = step.bound.inputs[0].rank
         values, *vectors = (False if g is None else g.mask for g in gs)
         row = with_rank(values, rank - 1)[..., None, :] if isinstance(values, Term) else values

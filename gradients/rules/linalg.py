@@ -6,6 +6,7 @@ from typing import Any
 from tapewire.executor.ops.notation import conjugated, op
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.runtime.dispatcher import Term
+from tapewire.gradients.masks.algebra import Mask, masked
 from tapewire.gradients.registry import define, define_complex, define_tangent
 from tapewire.gradients.rules.matmul import summed_product
 
@@ -35,12 +36,13 @@ def _inverse(g: Term, out: Term, adjoint: bool) -> Any:
     return -product(out, product(g, out, adjoint, flip), flip)
 
 
-def _solve(g: Term, x: Term, out: Term, bound: BoundOp, needs: Sequence[bool]) -> list[Any]:
+def _solve(g: Term, x: Term, out: Term, bound: BoundOp, needs: Sequence[bool], request: Mask | None) -> list[Any]:
     adjoint = bound.attrs["adjoint"]
     for_rhs = op(bound.op.name, x, g, **{**bound.attrs, "adjoint": not adjoint})
     if not needs[0]:
         return [None, for_rhs]
-    left, right = (out, -for_rhs) if adjoint else (-for_rhs, out)
+    factors = [factor if request is None else masked(factor, request) for factor in (-for_rhs, out)]
+    left, right = factors[::-1] if adjoint else factors
     for_matrix = summed_product(bound.inputs[0], left, False, right, True)
     if "lower" in bound.attrs:
         for_matrix = op("_Triangle", for_matrix, lower=bound.attrs["lower"])

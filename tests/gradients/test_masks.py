@@ -263,3 +263,12 @@ def test_forward_mode_passes_through_a_custom_gradient_that_is_linear(blocking):
 def test_at_the_edges(either_tier, expr, x, value, gradient):
     found = either_tier.value_and_grad(function_of(either_tier, expr))(either_tier.tensor(np.array(x, float)))
     np.testing.assert_allclose(np.hstack([part.numpy() for part in found]), [value, *gradient], rtol=1e-12)
+
+
+def test_a_matrix_that_many_solves_share_gets_each_reached_gradient_once(blocking):
+    rng = np.random.default_rng(0)
+    matrix, sides = rng.normal(size=(50, 50)) + 20 * np.eye(50), rng.normal(size=(3, 50, 1))
+    sides[2] = np.nan
+    found = tw.grad(lambda a: tw.sum(tw.solve(a, sides)[:2]))(blocking.tensor(matrix))
+    expected = -np.outer(np.linalg.solve(matrix.T, np.ones(50)), np.linalg.solve(matrix, sides[0] + sides[1]))
+    np.testing.assert_allclose(found.numpy(), expected, 1e-9, 1e-14)
