@@ -9,13 +9,13 @@ async with tw.connect(url) as ctx:
     print(await tape.gradient(y, x))
 
 `connection` opens a `Context`. An op on a `Tensor` goes to `dispatch/`, which checks it and buffers its command, and
-a read has `transport/` deliver the buffer. `tape`, `tracing/`, `transforms/`, `optimizers/` and `estimation/` build on
-those. Of the service, the client imports only the op table, the library, the formula language and `wire/`, unless it
-embeds one.
+a read has `transport/` deliver the buffer. A tensor's methods are in `notation/`. `tape`, `tracing/`, `transforms/`,
+`optimizers/`, `estimation/` and `array_api/` build on those. Of the service, the client imports only the op table, the
+library, the formula language and `wire/`, unless it embeds one.
 """
 
 from tapewire.client import functions, ops
-from tapewire.client.connection import connect, connect_blocking
+from tapewire.client.connection import BlockingContext, connect, connect_blocking
 from tapewire.client.context import Context
 from tapewire.client.dropout import dropout
 from tapewire.client.estimation.results import Estimates, Posterior
@@ -23,7 +23,9 @@ from tapewire.client.functions import *  # noqa: F403
 from tapewire.client.functions import complex as complex
 from tapewire.client.functions import float as float
 from tapewire.client.functions import int as int
-from tapewire.client.optimizers.algorithms import SGD, Adam, Momentum
+from tapewire.client.optimizers import schedules
+from tapewire.client.optimizers.algorithms import SGD, Adam, AdamW, Momentum
+from tapewire.client.optimizers.clipping import clip_by_global_norm, global_norm
 from tapewire.client.replicas import all_reduce, replicate, shards
 from tapewire.client.tape import Tape
 from tapewire.client.tensor import Tensor, Variable
@@ -66,4 +68,5 @@ __all__ = [
     "custom_gradient", "custom_jvp", "dropout", "grad", "hessian", "integrate", "jacfwd", "jacrev", "jvp", "minimize",
     "ode", "ops", "replicate", "root", "scan", "shards", "value_and_grad", "vjp", "vmap", "while_loop",
 ]  # fmt: skip
+__all__ += ["AdamW", "BlockingContext", "clip_by_global_norm", "global_norm", "schedules"]
 __all__ += functions.__all__

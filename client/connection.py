@@ -1,12 +1,13 @@
 """Opens and closes connections."""
 
 import asyncio
+import atexit
 import contextlib
 import functools
 import ssl
 import threading
-from collections.abc import AsyncIterator, Iterator
-from typing import Any, Literal, TypedDict, Unpack
+from collections.abc import AsyncIterator
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 import httpx
 from anyio.from_thread import BlockingPortal, start_blocking_portal
@@ -57,15 +58,38 @@ async def connect(url: str | None = None, **options: Unpack[ConnectOptions]) -> 
             yield context
 
 
-@contextlib.contextmanager
-def connect_blocking(url: str | None = None, **options: Unpack[ConnectOptions]) -> Iterator[Context]:
-    """Like `connect`, for code without `await`. It has its own event loop, so it also works inside another."""
-    with (
-        start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(_connected(url, options, threading.current_thread(), portal)) as context,
-        as_default(context._session),
-    ):
-        yield context
+class BlockingContext(Context):
+    """The `Context` that `connect_blocking` gives. It is open until `close`, the end of a `with` block, or exit."""
+
+    def __init__(self, session: Session, name: str, opened: contextlib.ExitStack) -> None:
+        super().__init__(session, name)
+        self._opened = opened
+        atexit.register(self.close)
+        opened.callback(atexit.unregister, self.close)
+
+    def __enter__(self) -> Self:
+        self._opened.enter_context(as_default(self._session))
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._opened.__exit__(*exception)
+
+    def close(self) -> None:
+        """Ends the connection, as the end of its `with` block does. A second call does nothing."""
+        self._opened.close()
+
+
+def connect_blocking(url: str | None = None, **options: Unpack[ConnectOptions]) -> BlockingContext:
+    """Like `connect`, for code without `await`. It has its own event loop, so it also works inside another.
+
+    It connects at once, so `with` may be left out, as in a notebook.
+    """
+    with contextlib.ExitStack() as opened:
+        portal = opened.enter_context(start_blocking_portal())
+        connecting = _connected(url, options, threading.current_thread(), portal)
+        context = opened.enter_context(portal.wrap_async_context_manager(connecting))
+        opened.enter_context(as_default(context._session))
+        return BlockingContext(context._session, context.id, opened.pop_all())
 
 
 @contextlib.asynccontextmanager

@@ -8,6 +8,7 @@ import httpx
 import msgspec
 import numpy as np
 
+from tapewire.client.array_api.namespace import namespaces_of
 from tapewire.client.dispatch.session import Session
 from tapewire.client.estimation.requests import Model, Options, estimate
 from tapewire.client.replicas import shard
@@ -41,6 +42,7 @@ class Context:
     def __init__(self, session: Session, name: str) -> None:
         self.id = name
         self._session = session
+        session.namespace = namespaces_of(session)
 
     def __repr__(self) -> str:
         return f"Context(id={self.id!r})"
@@ -96,9 +98,9 @@ class Context:
 
         return self._request("GET", "/tensors", found, params={"id": name})
 
-    def tape(self, *watched: Any, persistent: bool = False) -> Tape:
-        """A `Tape`, for a `with` block. It watches these tensors, and trainable variables by itself."""
-        return Tape(self._session, watched, persistent)
+    def tape(self, *watched: Any, persistent: bool = False, watch_accessed_variables: bool = True) -> Tape:
+        """A `Tape`, for a `with` block. It watches these tensors and, unless told not to, trainable variables."""
+        return Tape(self._session, watched, persistent, watch_accessed_variables)
 
     def function(self, function: Callable[..., Any]) -> Function:
         """A `Function`, which traces this Python function of tensors once per signature, and calls it as one op."""

@@ -3,32 +3,14 @@
 import builtins
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from tapewire.client.dispatch.current import session_of
+from tapewire.client.dispatch.current import KnownSize, session_of
 from tapewire.client.tensor import Tensor
-from tapewire.executor.ops.notation import Operand, first_tensor, packed
-from tapewire.executor.ops.spec import spec
+from tapewire.executor.ops.notation import first_tensor, packed
 from tapewire.library.functions import FUNCTIONS
 from tapewire.library.static import static
-from tapewire.wire.dtypes import FLOAT64, Array
-
-
-class _Size(Operand):
-    """A size, as in `tw.zeros(3)`, through which ops can be issued although nothing was uploaded."""
-
-    __slots__ = ("_value",)
-
-    def __init__(self, value: Array) -> None:
-        self._value = value
-        self._spec = spec(FLOAT64, value.shape)
-
-    def _known_value(self) -> Array:
-        return self._value
-
-    def _op(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
-        return session_of(operands).issue(name, operands, attrs)
 
 
 def _taking_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,7 +25,9 @@ def _taking_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
         given = list(map(packed, args or ([kwargs.pop(first.name)] if first.name in kwargs else [])))
         if len(given) > place and first_tensor([*given, *kwargs.values()]) is None:
             is_data = place or first.annotation is Any
-            given[place] = session_of(()).as_tensor(given[place]) if is_data else _Size(static(given[0], first.name))
+            given[place] = (
+                session_of(()).as_tensor(given[place]) if is_data else KnownSize(static(given[0], first.name))
+            )
         return function(*given, **kwargs)
 
     return function if first.name == "arrays" else call

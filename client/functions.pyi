@@ -74,7 +74,9 @@ __all__ = [  # noqa: RUF022
     "dirichlet_lpdf",
     "dot",
     "double_exponential_lpdf",
+    "eig",
     "eigh",
+    "eigvals",
     "eigvalsh",
     "einsum",
     "elu",
@@ -508,8 +510,14 @@ def dot(a: _Any, b: _Any) -> Tensor:
 def double_exponential_lpdf(y: _Any, mu: _Any, sigma: _Any) -> Tensor:
     """Laplace's log density, with the location mu and the scale sigma."""
 
+def eig(a: _Any) -> tuple[Tensor, Tensor]:
+    """A square matrix's eigenvalues, in no particular order, and its eigenvectors as columns. Both are complex."""
+
 def eigh(a: _Any, UPLO: _Any = ...) -> tuple[Tensor, Tensor]:
     """A symmetric or Hermitian matrix's rising eigenvalues, and eigenvectors as columns. It reads one triangle."""
+
+def eigvals(a: _Any) -> Tensor:
+    """A square matrix's eigenvalues, as complex numbers in no particular order."""
 
 def eigvalsh(a: _Any, UPLO: _Any = ...) -> Tensor:
     """A symmetric or Hermitian matrix's eigenvalues, rising."""

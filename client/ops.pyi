@@ -216,6 +216,9 @@ def Digamma(x: _Any, /) -> Tensor:
 def DivNoNan(x: _Any, y: _Any, /) -> Tensor:
     """x / y, and 0 where y is 0."""
 
+def Eig(matrix: _Any, /) -> tuple[Tensor, ...]:
+    """A square matrix's complex eigenvalues, in no particular order, and its eigenvectors as columns of length 1."""
+
 def Einsum(*inputs: _Any, equation: str) -> Tensor:
     """Sums of products of any number of inputs, written as in NumPy: 'ij,jk->ik', 'ii', '...i,...i->...'."""
 

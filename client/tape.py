@@ -1,31 +1,26 @@
 """Gradient tapes. The client follows which tensors reach which, so it knows a null without asking."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self, get_args
 
-from tapewire.client.dispatch.builder import CallerState, CommandBuilder, TapeLog
+from tapewire.client.dispatch.builder import OPAQUE, CallerState, CommandBuilder, TapeLog
 from tapewire.client.dispatch.session import Session
 from tapewire.client.replicas import replicate
-from tapewire.client.tensor import Tensor
+from tapewire.client.tensor import Tensor, Variable
 from tapewire.client.trees import Structure, leaves_of, paired, rebuild
-from tapewire.executor.ops.connectivity import explain_null, upstream
-from tapewire.executor.ops.notation import packed
+from tapewire.executor.ops.connectivity import Entry, explain_null, upstream
+from tapewire.executor.ops.notation import op, packed
 from tapewire.executor.ops.parallel import not_replicated, require_readable
-from tapewire.executor.ops.record import OPS, BoundOp
-from tapewire.executor.ops.spec import Spec, derivative_spec, spec
+from tapewire.executor.ops.spec import Spec, derivative_spec
+from tapewire.library.arrays.axes import moveaxis
 from tapewire.wire import commands
-from tapewire.wire.dtypes import FLOAT64
 from tapewire.wire.errors import FailedPreconditionError, InvalidArgumentError
 from tapewire.wire.replies import NullReason
 
 Unconnected = Literal["none", "zero"]
 Mode = Literal["auto", "forward", "reverse"]
-
-# Stands for an op whose inside only the service knows. A gradient may pass to any of its inputs.
-OPAQUE = BoundOp(dataclasses.replace(OPS["Call"], infer=lambda: [spec(FLOAT64, ())]), {}, [])
-OPAQUE.differentiable_inputs = -1
 
 
 class Tape:
@@ -36,16 +31,22 @@ class Tape:
     unless it is `persistent`.
     """
 
-    def __init__(self, session: Session, watched: Sequence[Any], persistent: bool) -> None:
+    def __init__(
+        self, session: Session, watched: Sequence[Any], persistent: bool, watches_variables: bool = True
+    ) -> None:
         self.id = ""
         self.null_reasons: list[NullReason | None] = []
         self._session = session
         self._persistent = persistent
-        self._log = TapeLog()
+        self._log = TapeLog(watches_variables)
         self._builder: CommandBuilder | None = None
         self._spent = False
         self._outer: list[CallerState] = []
+        # The tensors that it was made for: until it starts, and then without keeping them alive.
         self._watched = list(watched)
+        self._first: list[weakref.ref[Tensor]] = []
+        # Once it is spent, what it had recorded and watched.
+        self._past: tuple[Sequence[Entry], Collection[int]] = (), ()
 
     def __enter__(self) -> Self:
         state = self._session.state.get()
@@ -73,7 +74,30 @@ class Tape:
         watched = self._tensors(tensors, "watch")[0]
         with self._session.lock:
             self._start().commands.append(commands.Watch(tape=self.id, ids=[x.id for x in watched]))
-            self._log.seen.update(dict.fromkeys((x._key for x in watched), True))
+            self._note_watched(watched)
+
+    def watched_variables(self) -> tuple[Variable, ...]:
+        """The variables that it was told to watch, or has seen used, in the order in which they were made."""
+        entries, keys = self._past if self._spent else (self._log.entries, self._log.sources)
+        keys = set(keys)
+        if self._log.watches_variables:
+            keys.update(key for entry in entries if entry.outputs for key in entry.inputs if key < 0)
+        found = (x for x in list(self._session.variables.values()) if x._key in keys)
+        return tuple(sorted(found, key=lambda x: abs(x._key)))
+
+    def reset(self) -> None:
+        """Forgets all that it has recorded, and what `watch` added. It is then as `Context.tape` made it."""
+        with self._session.lock:
+            if self._builder is None:
+                return
+            if not self._spent:
+                self._start().drop_tape(self.id)
+            self._log.clear()
+            self._builder, self._spent, self._past = None, False, ((), ())
+            self._watched = [x for ref in self._first if (x := ref()) is not None]
+            if self._outer:
+                self._log.is_active = True
+                self._start()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -119,6 +143,22 @@ class Tape:
         specs = [derivative_spec(y._spec, x._spec) for x in xs]
         return rebuild(structure, self._derivative(commands.Jacobian, [y], xs, specs, unconnected, mode=mode))
 
+    def batch_jacobian(
+        self, target: Tensor, source: Tensor, unconnected: Unconnected = "none", mode: Mode = "auto"
+    ) -> Any:
+        """For each row of a batch, the Jacobian of its target by its source: shaped [batch, *target's, *source's].
+
+        No row of the target may depend on another row of the source. It then costs what one row's Jacobian does.
+        """
+        y = self._one(target, "batch_jacobian", scalar=False)
+        if not isinstance(source, Tensor) or not y.ndim or y.shape[:1] != source.shape[:1]:
+            found = f"{y._spec} and {getattr(source, '_spec', type(source).__name__)}"
+            raise InvalidArgumentError(f"batch_jacobian needs two tensors with the same first axis, but got {found}.")
+        with self:
+            total = op("Sum", y, axis=0)
+        rows = self.jacobian(total, source, unconnected, mode)
+        return None if rows is None else moveaxis(rows, total.ndim, 0)
+
     def hessian(self, target: Tensor, sources: Any, unconnected: Unconnected = "none") -> Any:
         """The Hessian of a scalar. For several sources, `hessian[a][b]` has a's shape followed by b's."""
         y, (xs, structure) = self._one(target, "hessian", scalar=True), self._tensors(sources, "sources")
@@ -135,13 +175,19 @@ class Tape:
         if self._builder is None:
             self._builder, self._watched = builder, []
             self.id = self._log.tape_id = builder.tape_ids.take()
-            ids = [x.id for x in watched]
-            builder.commands.append(commands.Tape(id=self.id, watch=ids, persistent=self._persistent))
+            options = {"persistent": self._persistent, "watch_accessed_variables": self._log.watches_variables}
+            builder.commands.append(commands.Tape(id=self.id, watch=[x.id for x in watched], **options))
             builder.tapes[self.id], builder.state = True, None
-            self._log.seen.update(dict.fromkeys((x._key for x in watched), True))
+            self._first = list(map(weakref.ref, watched))
+            self._note_watched(watched)
         elif self._builder is not builder:
             raise InvalidArgumentError("a tape cannot cross the edge of a traced function; make it where it is used.")
         return builder
+
+    def _note_watched(self, tensors: Sequence[Tensor]) -> None:
+        if tensors:
+            self._log.watch(tensors)
+            self._session.watching.add(self._log)
 
     def _tensors(self, tree: Any, what: str) -> tuple[list[Tensor], Structure]:
         leaves, structure = leaves_of(tree)
@@ -205,7 +251,15 @@ class Tape:
         """Writes the command, and gives a result for each of `specs`. `directions` are its seeds or its tangents."""
         if unconnected not in ("none", "zero"):
             raise InvalidArgumentError(f"unconnected must be 'none' or 'zero', but it is {unconnected!r}.")
-        session = self._session
+        session, watched = self._session, self._log.sources
+        # A source that was written to is meant as it was when it was watched.
+        sources = [x if (first := watched.get(x._key)) is None else first for x in sources]
+        if self._log.passes_through_numpy(targets, sources):
+            raise FailedPreconditionError(
+                "the derivative would be wrong: a recorded tensor was turned into a NumPy array, and the target "
+                "depends on an array that xp.asarray then took back, as when a library computes a part in NumPy. Use a "
+                "function that stays on tensors, or tw.custom_gradient; or if a constant is meant, tw.stop_gradient."
+            )
         with session.lock:
             self._start()
             builder = session.builder()
@@ -228,7 +282,8 @@ class Tape:
                     outer.note(OPAQUE, [key for key in used if outer.watches(key)], [g._key for g in results])
             if not self._persistent:
                 self._log.is_active = False
-                self._spent, self._log = True, TapeLog()
+                self._spent, self._past = True, (self._log.entries, list(watched))
+                self._log.clear()
                 builder.drop_tape(self.id)
             session.flush_if_full()
         return iter([None if why else result for result, why in zip(results, self.null_reasons, strict=True)])

@@ -3,20 +3,24 @@
 import itertools
 import math
 import operator
+import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, Protocol, Self
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, Self, cast
 
 import numpy as np
 
-from tapewire.client.warning import warn
-from tapewire.executor.ops.notation import Operand
+from tapewire.client.notation import showing, views
+from tapewire.client.notation.conversions import Conversions
+from tapewire.client.notation.indexing import fitted, is_basic, read, write, written
+from tapewire.client.notation.updates import Updates
 from tapewire.executor.ops.record import DEVICE
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire.dtypes import FLOAT16, FLOAT32, Array
-from tapewire.wire.errors import FailedPreconditionError, InvalidArgumentError
+from tapewire.wire.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError, TapewireError
 
-_SHOWN_CHARACTERS = 100
-_SHOWN_ELEMENTS = 64
+# A debugger asks for the `repr` of all that it sees, and must not hang on a long computation.
+_REPR_WAIT_S = 2.0
 _new_key = itertools.count(1).__next__
 _first = operator.itemgetter(0)
 
@@ -27,23 +31,46 @@ class TensorOwner(Protocol):
     # The connection's `BatchBuilder`, which releases dropped ids; and its portal, if the connection blocks.
     batch: Any
     portal: Any
+    # Gives the array API's module for this connection.
+    namespace: Callable[[str | None], Any]
 
     @property
     def tracing(self) -> bool: ...
     def issue(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any: ...
     def read(self, tensors: Sequence["Tensor"], timeout_s: float | None, then: Callable[[list[Array]], Any]) -> Any: ...
-    def records(self, tensor: "Tensor") -> bool: ...
+    def untraced(self) -> AbstractContextManager[None]: ...
+    def note_conversion(self, tensor: "Tensor") -> None: ...
+    def rebind(self, tensor: "Tensor", new: "Tensor") -> None: ...
     def variable_from(self, source: "Tensor", name: str | None, trainable: bool, mirrored: bool) -> "Variable": ...
     def set_trainable(self, variable: "Variable", trainable: bool) -> None: ...
 
 
-class Tensor(Operand):
-    """An immutable tensor on the service. It may not be computed yet; `await` it for its value.
+def _augmented(combine: Callable[[Any, Any], Any]) -> Any:
+    """`x += y` is `x = x + y`. Code for the array API may count on NumPy's meaning, so what that made is written to."""
 
-    It has NumPy's operators and indexing. `id` is its name in the context, which is released when Python drops it.
+    def update(self: "Tensor", other: Any) -> Any:
+        result = combine(self, other)
+        if self._view is None or not self._view.in_place:
+            return result
+        base = self._base()
+        if isinstance(base, Assignable) or not base._owned or base._builder is not result._builder:
+            return result
+        if result.shape != self.shape:
+            raise InvalidArgumentError(f"the result has shape {result.shape}, but is written into {self.shape}.")
+        self._become(fitted(self, result))
+        return self
+
+    return update
+
+
+class Tensor(Conversions):
+    """A tensor on the service. It may not be computed yet; `await` it for its value.
+
+    It has NumPy's operators, indexing and methods. `id` is its name in the context, which is released when Python
+    drops it. Values never change: `x[i] = v` makes this object, and its views, stand for new ones.
     """
 
-    __slots__ = ("__weakref__", "_builder", "_key", "_owned", "_session", "_value", "id")
+    __slots__ = ("__weakref__", "_builder", "_key", "_owned", "_session", "_value", "_view", "id")
 
     def __init__(self, session: TensorOwner, builder: Any, name: str, spec: Spec, owned: bool = True) -> None:
         self.id = name
@@ -56,6 +83,7 @@ class Tensor(Operand):
         # Whether dropping this object releases the id.
         self._owned = owned
         self._value: Array | None = None
+        self._view: views.View | None = None
 
     def __del__(self) -> None:
         batch = self._session.batch
@@ -66,12 +94,77 @@ class Tensor(Operand):
                 batch.dropped_small.append(self.id)
 
     def _op(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
-        return self._session.issue(name, operands, attrs)
+        result = self._session.issue(name, operands, attrs)
+        if name in views.VIEW_OPS and operands[0] is self:
+            views.link(self, result, name, attrs)
+        return result
 
     @property
     def device(self) -> str:
         """Where it is computed, named as in TensorFlow; for a parallel tensor, the range of its replicas."""
         return f"{DEVICE}:0-{len(self._spec.shards) - 1}" if self._spec.shards else DEVICE
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Self:
+        """For the array API. A tensor can only stay where it is."""
+        if device != self.device or stream is not None:
+            raise InvalidArgumentError(f"a tensor stays on the device {self.device!r}, and takes no stream.")
+        return self
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        return self._session.namespace(api_version)
+
+    def __pos__(self) -> Self:
+        """Another object, since either may be written to."""
+        same: Self = self._op("Identity", (self,), None)
+        same._value = self._value
+        return same
+
+    def __getitem__(self, index: Any) -> Self:
+        part: Self = read(self, index)
+        if not (part._spec.rank or index is ...) or not is_basic(index):
+            part._view = None
+        elif part._view is None:  # it is all of the tensor
+            views.link(self, part, "Reshape", {"shape": self.shape})
+        return part
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._become(written(self, index, value, "set"))
+
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(len(self)))
+
+    __iadd__ = _augmented(operator.add)
+    __isub__ = _augmented(operator.sub)
+    __imul__ = _augmented(operator.mul)
+    __itruediv__ = _augmented(operator.truediv)
+    __ifloordiv__ = _augmented(operator.floordiv)
+    __imod__ = _augmented(operator.mod)
+    __ipow__ = _augmented(operator.pow)
+    __imatmul__ = _augmented(operator.matmul)
+    __iand__ = _augmented(operator.and_)
+    __ior__ = _augmented(operator.or_)
+    __ixor__ = _augmented(operator.xor)
+    __ilshift__ = _augmented(operator.lshift)
+    __irshift__ = _augmented(operator.rshift)
+
+    def _base(self) -> "Tensor":
+        """The tensor that a write to this one changes."""
+        return self if self._view is None else cast(Tensor, self._view.lineage()[0].tensor())
+
+    def _become(self, new: "Tensor") -> None:
+        if isinstance(self._base(), Assignable):
+            raise InvalidArgumentError(
+                "this tensor is a snapshot of a variable, which a write to it would not reach; write v[i, j] = ... "
+                "and not v[i][j] = ..., or take a .copy() first."
+            )
+        views.write_through(self, new, self._session.rebind)
+
+    def _swap(self, other: "Tensor") -> None:
+        """Each object now stands for what the other did."""
+        for slot in ("id", "_builder", "_key", "_owned", "_spec", "_value"):
+            mine, theirs = getattr(self, slot), getattr(other, slot)
+            setattr(self, slot, theirs)
+            setattr(other, slot, mine)
 
     def numpy(self, timeout_s: float | None = None) -> Any:
         """The value as a NumPy array. Await it, unless the connection is a blocking one."""
@@ -82,8 +175,10 @@ class Tensor(Operand):
             raise FailedPreconditionError("this tensor belongs to a blocking connection; call .numpy() on it.")
         return self.numpy().__await__()  # type: ignore[no-any-return]
 
+    def _read(self, then: Callable[[Array], Any]) -> Any:
+        return self._session.read((self,), None, lambda arrays: then(arrays[0]))
+
     def _now(self) -> Any:
-        """For Python's conversions, which cannot await."""
         session = self._session
         if session.portal is None and not session.tracing and self._builder is session.batch:
             raise FailedPreconditionError("a tensor's value has to be awaited: use `await tensor`.")
@@ -96,43 +191,45 @@ class Tensor(Operand):
         session = self._session
         return self.numpy() if session.portal is not None and not session.tracing else None
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        array = np.asarray(self._now(), dtype)
-        if self._session.records(self):
-            warn(
-                "a tensor that a tape is recording was turned into a NumPy array, so no gradient will flow through "
-                "what is computed from it. Use the tw functions to keep the gradient; or say that a constant is "
-                "meant, with x.numpy() or tw.stop_gradient(x)."
-            )
-        return array
-
-    def __bool__(self) -> bool:
-        return bool(self._now())
-
-    def __float__(self) -> float:
-        return float(self._now())
-
-    def __int__(self) -> int:
-        return int(self._now())
+    def _leaves_tapes(self) -> None:
+        self._session.note_conversion(self)
 
     def __copy__(self) -> "Tensor":
         return self.__deepcopy__(None)
 
     def __deepcopy__(self, memo: object) -> "Tensor":
-        return self  # a copy would release the id a second time
+        return +self
 
     def _remember(self, array: Array) -> None:
-        self._value = array.copy() if array.size <= _SHOWN_ELEMENTS else array.flat[:_SHOWN_ELEMENTS]
+        self._value = array.copy() if array.size <= showing.SHOWN_ELEMENTS else array.flat[: showing.SHOWN_ELEMENTS]
+
+    def _can_wait(self) -> bool:
+        session = self._session
+        is_eager = self._builder is session.batch and not session.tracing
+        return session.portal is not None and is_eager and not self._spec.shards
+
+    def _described(self, last: str = "") -> str:
+        fields = f"id={self.id!r}, shape={self.shape}, dtype={self.dtype}, device={self.device!r}{last}"
+        return f"{type(self).__name__}({fields})"
 
     def __repr__(self) -> str:
-        text = f"{type(self).__name__}(id={self.id!r}, shape={self.shape}, dtype={self.dtype}, device={self.device!r}"
-        if self._value is None:
-            return text + ")"
-        # Of a long tensor only the start is kept, so it is shown flat.
-        value = " ".join(np.array2string(self._value, separator=", ").split())
-        if len(value) > _SHOWN_CHARACTERS or self._value.size < self.size:
-            value = value[:_SHOWN_CHARACTERS] + " [...]"
-        return f"{text}, value={value})"
+        start = self._value
+        if start is None and self._can_wait():
+            try:
+                with self._session.untraced():
+                    start = showing.start_of(self).numpy(_REPR_WAIT_S)
+            except TapewireError as error:
+                return self._described("" if isinstance(error, DeadlineExceededError) else f", error={error.detail!r}")
+        return self._described("" if start is None else f", value={showing.in_one_line(start, self.size)}")
+
+    def __str__(self) -> str:
+        if not self._can_wait():
+            return repr(self)
+        try:
+            with self._session.untraced():
+                return showing.as_numpy_prints(self, Tensor.numpy)
+        except TapewireError as error:
+            return self._described(f", error={error.detail!r}")
 
 
 class WeakTensor(Tensor):
@@ -165,64 +262,55 @@ def kind_of(value: Any) -> type[Tensor]:
     if type(value) is complex:
         value = max(abs(value.real), abs(value.imag))
     if type(value) is not float:
-        return type(value) if isinstance(value, WeakTensor | Mirrored) else Tensor
+        return type(value) if isinstance(value, WeakTensor) else Mirrored if isinstance(value, Mirrored) else Tensor
     if not 65504 < abs(value) < math.inf:
         return WeakTensor
     return _LargeWeakTensor if abs(value) < 3.4e38 else Tensor
 
 
-def _untyped(value: Any) -> Any:
-    """The variable's dtype cannot change, so NumPy's float64 in `w *= np.exp(-t)` is just a number."""
-    return value.item() if isinstance(value, np.generic) else value
+class VariableSlice(Tensor):
+    """`v[index]`: that part's value as of then, through which the same part of the variable can be assigned."""
+
+    __slots__ = ("_index", "_variable")
+
+    def __init__(self, part: Tensor, variable: "Assignable", index: Any) -> None:
+        """It takes the place of `part`."""
+        super().__init__(part._session, part._builder, part.id, part._spec, owned=False)
+        self._swap(part)
+        if part._view is not None:
+            self._view, part._view.tensor = part._view, weakref.ref(self)
+        # A snapshot must not keep the variable alive.
+        self._variable, self._index = weakref.ref(variable), index
+
+    def _write(self, value: Any, how: str) -> None:
+        if (variable := self._variable()) is not None:
+            write(variable, self._index, value, how)
+
+    def assign(self, value: Any) -> None:
+        self._write(value, "set")
+
+    def assign_add(self, value: Any) -> None:
+        self._write(value, "add")
+
+    def assign_sub(self, value: Any) -> None:
+        self._write(value, "subtract")
 
 
-def _in_place(combine: Callable[[Any, Any], Any]) -> Any:
-    def update(self: "Assignable", other: Any) -> "Assignable":
-        value = combine(self, _untyped(other))
-        if value.shape != self.shape:
-            raise InvalidArgumentError(f"the result has shape {value.shape}, but the variable has {self.shape}.")
-        self.assign(value)
-        return self
-
-    return update
+class _MirroredSlice(VariableSlice, Mirrored):
+    __slots__ = ()
 
 
-class Assignable(Tensor):
-    """What can be updated. Every augmented assignment does so, in place."""
+class Assignable(Updates, Tensor):
+    """What can be updated: all of it, or a part, as by `v[i] = x` and `v[i].assign(x)`."""
 
     __slots__ = ()
 
-    def assign(self, value: Any) -> None:
-        """Sets the variable to `value`, which is broadcast to its shape."""
-        self._op("Assign", (self, value), None)
+    def __getitem__(self, index: Any) -> Self:
+        part = super().__getitem__(index)
+        return cast(Self, (_MirroredSlice if isinstance(part, Mirrored) else VariableSlice)(part, self, index))
 
-    def assign_add(self, value: Any) -> None:
-        """Adds `value` to the variable, as `+=` does."""
-        self._op("AssignAdd", (self, value), None)
-
-    def assign_sub(self, value: Any) -> None:
-        """Subtracts `value` from the variable, as `-=` does."""
-        self._op("AssignSub", (self, value), None)
-
-    def __iadd__(self, value: Any) -> Self:  # type: ignore[misc]
-        self.assign_add(_untyped(value))
-        return self
-
-    def __isub__(self, value: Any) -> Self:  # type: ignore[misc]
-        self.assign_sub(_untyped(value))
-        return self
-
-    __imul__ = _in_place(operator.mul)
-    __itruediv__ = _in_place(operator.truediv)
-    __ifloordiv__ = _in_place(operator.floordiv)
-    __imod__ = _in_place(operator.mod)
-    __ipow__ = _in_place(operator.pow)
-    __imatmul__ = _in_place(operator.matmul)
-    __iand__ = _in_place(operator.and_)
-    __ior__ = _in_place(operator.or_)
-
-    def __pos__(self) -> Any:
-        return self._op("Identity", (self,), None)
+    def __iter__(self) -> Any:
+        return iter(+self)
 
 
 class Variable(Assignable):

@@ -15,8 +15,8 @@ class GradientTape(OpLog):
     A dispatcher calls `record` after each op. The tape holds the large tensors that it saved, until `release`.
     """
 
-    def __init__(self, persistent: bool = False) -> None:
-        super().__init__()
+    def __init__(self, persistent: bool = False, watches_variables: bool = True) -> None:
+        super().__init__(watches_variables=watches_variables)
         self.persistent = persistent
         self.paused = False
         self.spent = False

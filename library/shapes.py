@@ -69,7 +69,7 @@ def expand_dims(x: Any, axis: Sizes) -> Any:
         raise InvalidArgumentError(f"an axis is named twice: {shown(given)}.")
     for place in sorted(places):
         x = op("ExpandDims", x, axis=place)
-    return +x
+    return x if places else +x
 
 
 def _parts(name: str, parts: Any) -> Sequence[Any]:
@@ -144,7 +144,8 @@ def repeat(x: Any, repeats: Sizes, axis: int | None = None) -> Any:
 def take(x: Any, indices: Any, axis: int | None = None) -> Any:
     """The elements at these positions of the flattened x, or the slices along an axis."""
     x = x if isinstance(x, Operand) or not isinstance(indices, Operand) else indices._op("Identity", (x,), None)
-    return along(*flat_or_along(x, axis), indices)
+    found = along(*flat_or_along(x, axis), indices)
+    return +found if isinstance(indices, int | np.integer) else found
 
 
 def _mirrored(places: Any, period: int, last: int) -> Any:

@@ -1,20 +1,26 @@
 """Writes the files that come from the op table, the routes and the docstrings. Run it with `make generate`."""
 
+import functools
 import inspect
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import array_api_strict
+
 import tapewire.client as tw
 from tapewire.app.http.application import Application
 from tapewire.app.settings import Settings
+from tapewire.client.array_api.namespace import CONSTANTS
+from tapewire.client.array_api.table import EXTENSIONS, VERSIONS
 from tapewire.executor.ops.control import CONTROL_OPS
 from tapewire.executor.ops.listing import list_ops
 from tapewire.executor.ops.record import OPS
 from tapewire.frontends.formula.listing import list_library
 from tapewire.frontends.onnx.schemas import NEWEST, coverage
 from tapewire.library.functions import FUNCTIONS
+from tapewire.wire.dtypes import DTYPES
 
 ROOT = Path(__file__).parent.parent
 NOTICE = "Made from the op table by `make generate`."
@@ -39,9 +45,9 @@ FUNCTION_TYPES = {
 }
 RESULT_TYPES = {"slogdet": "tuple[Tensor, Tensor]", "eigh": "tuple[Tensor, Tensor]", "svd": "_Any", "qr": "_Any"}
 RESULT_TYPES |= dict.fromkeys(["broadcast_arrays", "meshgrid", "nonzero", "unstack"], "tuple[Tensor, ...]")
-RESULT_TYPES |= {"unique": "_Any"}
+RESULT_TYPES |= {"eig": "tuple[Tensor, Tensor]", "unique": "_Any"}
 REFERENCE_GROUPS = {
-    "Connecting": ["connect", "connect_blocking"],
+    "Connecting": ["connect", "connect_blocking", "BlockingContext"],
     "Working in a context": ["Context"],
     "Tensors and variables": ["Tensor", "Variable"],
     "Taking derivatives": ["Tape", "custom_gradient"],
@@ -53,7 +59,7 @@ REFERENCE_GROUPS = {
     ],
     "Solving equations": ["ode", "root", "minimize", "integrate"],
     "Fitting and sampling": ["Estimates", "Posterior", "Progress"],
-    "Training": ["SGD", "Momentum", "Adam", "dropout"],
+    "Training": ["SGD", "Momentum", "Adam", "AdamW", "global_norm", "clip_by_global_norm", "schedules", "dropout"],
     "Working across replicas": ["replicate", "all_reduce", "shards"],
 }
 
@@ -168,7 +174,10 @@ def docstring(name, thing):
 
 def reference_entries(name):
     """A function; or a class, and then the members that it does not share with a class listed before it."""
-    thing = getattr(tw, name)
+    thing = functools.reduce(getattr, name.split("."), tw)
+    if inspect.ismodule(thing):
+        yield from (block for member in thing.__all__ for block in reference_entries(f"{name}.{member}"))
+        return
     is_called = not inspect.isclass(thing) or hasattr(thing, "step") or name.islower()
     yield f"### `{call_text(f'tw.{name}', thing) if is_called else f'tw.{name}'}`"
     yield docstring(name, thing)
@@ -208,6 +217,28 @@ def python_reference():
     return "\n\n".join(blocks) + "\n"
 
 
+def arrays_page():
+    """Only the page's end is generated."""
+    mark = "<!-- The rest is made from the namespace by `make generate`. -->"
+    parts = {"Constants": list(CONSTANTS), "Dtypes": list(DTYPES)}
+    for names in EXTENSIONS.values():
+        for name, entry in names.items():
+            parts.setdefault(entry.part, []).append(name)
+    ours = {*CONSTANTS, *DTYPES, *EXTENSIONS[""], *EXTENSIONS, "__array_api_version__"}
+    theirs = {name for name in array_api_strict.__all__ if "strict" not in name.lower()} - {"Device", "__version__"}
+    missing = sorted(theirs - ours)
+    for extension in ("linalg", "fft"):
+        names = set(getattr(array_api_strict, extension).__all__) - EXTENSIONS[extension].keys()
+        missing += [f"{extension}.{name}" for name in sorted(names)]
+    rows = [f"| {title} | {' '.join(f'`{name}`' for name in sorted(names))} |" for title, names in parts.items()]
+    blocks = [
+        (ROOT / "docs/arrays.md").read_text().partition(mark)[0] + mark,
+        f"Of version {VERSIONS[-1]}, the namespace lacks only {', '.join(f'`{name}`' for name in missing)}.",
+        "\n".join(["| Part | Names |", "|---|---|", *rows]),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
 def formatted(path, text):
     command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", path]
     return subprocess.run(command, input=text, capture_output=True, text=True, check=True, cwd=ROOT).stdout
@@ -220,6 +251,7 @@ def generated():
         "docs/ops.md": ops_page(),
         "docs/library-reference.md": library_page(),
         "docs/onnx-operators.md": onnx_page(),
+        "docs/arrays.md": arrays_page(),
         "docs/python-reference.md": python_reference(),
         **{path: formatted(path, text) for path, text in stubs.items()},
     }

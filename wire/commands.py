@@ -97,6 +97,7 @@ class Tape(_Command, tag="tape"):
     id: str | None = None
     watch: list[str] = field(default_factory=list)
     persistent: bool = False
+    watch_accessed_variables: Annotated[bool, Meta(description="If false, it watches no variable unasked.")] = True
 
 
 class Watch(_Command, tag="watch"):

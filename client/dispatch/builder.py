@@ -1,13 +1,29 @@
 """Where commands are written, and which tapes record them."""
 
+import dataclasses
 import heapq
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tapewire.client.tensor import Tensor
-from tapewire.executor.ops.connectivity import OpLog
+from tapewire.executor.ops.connectivity import OpLog, upstream
+from tapewire.executor.ops.record import OPS, BoundOp
+from tapewire.executor.ops.spec import spec
 from tapewire.wire import commands
+from tapewire.wire.dtypes import FLOAT64
+
+
+def _unseen_op() -> BoundOp:
+    bound = BoundOp(dataclasses.replace(OPS["Call"], infer=lambda: [spec(FLOAT64, ())]), {}, [])
+    bound.differentiable_inputs = -1
+    return bound
+
+
+# Stands for an op whose inside only the service knows. A gradient may pass to any of its inputs.
+OPAQUE = _unseen_op()
+# Stands for whatever was done to arrays between two tensors. A gradient ought to pass, and cannot.
+_THROUGH_NUMPY = _unseen_op()
 
 
 class IdPool:
@@ -34,11 +50,36 @@ class IdPool:
 class TapeLog(OpLog):
     """The client's copy of what a tape holds: which tensors reach which. A `Tape` owns it, and each op adds to it."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, watches_variables: bool) -> None:
+        super().__init__(watches_variables=watches_variables)
         self.tape_id = ""
+        # By key, the tensors that it was told to watch. For one that was written to since: the value that it had then.
+        self.sources: dict[int, Tensor | None] = {}
+        # The keys of the watched tensors that NumPy has converted.
+        self.converted: set[int] = set()
         # Whether its `with` block is open, and it can still give a gradient.
         self.is_active = False
+
+    def clear(self) -> None:
+        self.entries, self.seen, self.sources, self.converted = [], {}, {}, set()
+
+    def watch(self, tensors: Sequence[Tensor]) -> None:
+        for x in tensors:
+            self.seen[x._key], self.sources[x._key] = True, None
+
+    def note_return(self, tensor: Tensor) -> None:
+        """This tensor was made from an array, which may have been computed from those that NumPy converted."""
+        if self.converted and tensor._spec.is_float:
+            self.note(_THROUGH_NUMPY, sorted(self.converted), [tensor._key])
+
+    def passes_through_numpy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> bool:
+        if not self.converted:
+            return False
+        reached = upstream(self.entries, [y._key for y in targets])
+        returns = (x for x in self.entries if x.bound is _THROUGH_NUMPY and x.outputs[0] in reached)
+        return not upstream(self.entries, (key for x in returns for key in x.inputs)).isdisjoint(
+            x._key for x in sources
+        )
 
     def uses(self) -> Counter[int]:
         """By key, how many of the recorded ops took each tensor. An update has no outputs, and does not count."""
@@ -97,6 +138,9 @@ class CommandBuilder:
     def capture(self, tensor: Tensor) -> Tensor:
         """What stands here for a tensor that was made elsewhere."""
         raise NotImplementedError
+
+    def rebound(self, tensor: Tensor, old: Tensor) -> None:
+        """`tensor` was written to, and `old` now stands for what it did."""
 
     def wrote(self, variables: Sequence[Tensor]) -> None:
         """The last command may have updated these."""

@@ -10,11 +10,12 @@ import numpy as np
 from anyio.from_thread import BlockingPortal
 from msgspec import Raw, Struct, json
 
-from tapewire.client.dispatch.builder import CallerState, CommandBuilder
+from tapewire.client.dispatch.builder import CallerState, CommandBuilder, TapeLog
 from tapewire.client.dispatch.sender import Sender
-from tapewire.client.tensor import Mirrored, MirroredVariable, Tensor, Variable, WeakTensor
+from tapewire.client.tensor import Mirrored, MirroredVariable, Tensor, Variable, VariableSlice, WeakTensor
 from tapewire.client.transport.channel import SOCKET_BYTES, Channel
 from tapewire.client.values import as_array, json_literal, plain
+from tapewire.client.warning import warn
 from tapewire.executor.ops.binding import bind, cached_binding
 from tapewire.executor.ops.notation import packed, with_floats_kept
 from tapewire.executor.ops.parallel import COLLECTIVES, collective_attrs, not_mirrored, not_replicated, require_replicas
@@ -45,6 +46,9 @@ class Session(Sender):
     the command to the caller's current builder. It owns that choice (`state`), and the connection's variables.
     """
 
+    # `Context` sets it.
+    namespace: Callable[[str | None], Any]
+
     def __init__(
         self, channel: Channel, limits: Mapping[str, int], owner: object, portal: BlockingPortal | None, replicas: int
     ) -> None:
@@ -59,6 +63,8 @@ class Session(Sender):
         self.optimizer_stems_used: set[str] = set()
         # Counts the changes to what a trace may have built in, so that a call need only compare one number.
         self.revision = 0
+        # The logs of the tapes that were told to watch some tensor.
+        self.watching: weakref.WeakSet[TapeLog] = weakref.WeakSet()
 
     def __deepcopy__(self, memo: object) -> "Session":
         """A copy of an optimiser belongs to the same connection."""
@@ -81,6 +87,39 @@ class Session(Sender):
     def records(self, tensor: Tensor) -> bool:
         return self.state.get().records(tensor)
 
+    def note_conversion(self, tensor: Tensor) -> None:
+        """Code that knows of no tape has taken this tensor's value."""
+        if not self.records(tensor):
+            return
+        for log in self.state.get().tapes:
+            if log.is_active and log.watches(tensor._key):
+                log.converted.add(tensor._key)
+        warn(
+            "a tensor that a tape is recording was turned into a NumPy array, so no gradient will flow through "
+            "what is computed from it. Use the tw functions to keep the gradient; or say that a constant is "
+            "meant, with x.numpy() or tw.stop_gradient(x)."
+        )
+
+    def rebind(self, tensor: Tensor, new: Tensor) -> None:
+        """Makes the object `tensor` stand for `new`, as `x[i] = v` does."""
+        if tensor._builder is not new._builder:
+            raise InvalidArgumentError(
+                "a traced function runs its Python once, so it cannot write to a tensor from outside it; use a "
+                "variable, or x.at[index].set(values)."
+            )
+        if not tensor._owned:
+            raise InvalidArgumentError(f"the named tensor {tensor.id!r} cannot change; write to x.copy().")
+        with self.lock:
+            tensor._swap(old := new)
+            if isinstance(tensor, WeakTensor | Mirrored) and not isinstance(tensor, VariableSlice):
+                tensor.__class__, old.__class__ = type(old), type(tensor)  # type: ignore[assignment]
+            tensor._builder.rebound(tensor, old)
+            for log in self.watching:
+                if old._key in log.sources:
+                    first = log.sources.pop(old._key)
+                    log.sources[tensor._key] = old if first is None else first
+            self.revision += 1  # a function may have captured it
+
     @contextmanager
     def within(self, state: CallerState) -> Iterator[None]:
         outer = self.state.get()
@@ -101,7 +140,7 @@ class Session(Sender):
         inputs, keys, signature = [], [], []
         for x in operands:
             kind = type(x)
-            if (kind is Tensor or kind is Variable) and x._builder is builder:
+            if (kind is Tensor or kind is Variable or kind is VariableSlice) and x._builder is builder:
                 inputs.append(x.id)
                 keys.append(x._key)
                 signature.append(x._spec)

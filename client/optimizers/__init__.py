@@ -1,4 +1,4 @@
-"""SGD, Momentum and Adam (`algorithms`), their `hyperparameters`, and the `state` that they keep for each variable.
+"""The optimisers (`algorithms`), their `hyperparameters` and `schedules`, the `state` that they keep, and `clipping`.
 
 It may import tensors, `dispatch/` and `tracing/`. Only the package's own `__init__` imports it.
 """

@@ -14,8 +14,9 @@ from tapewire.wire.errors import InvalidArgumentError
 class Hyperparameter:
     """A number that the caller may set at any time. An optimiser owns one for each of its settings.
 
-    An eager step uses the value as it is. A traced step reads a copy that is kept in a variable, so a schedule
-    costs no new trace. A flag, the caller's own variable, and a value set during a trace are built into the step.
+    An eager step uses the value as it is. A traced step reads a copy that is kept in a variable, so a new number
+    costs no new trace. A flag, None, a schedule, the caller's own variable, and a value set during a trace are built
+    into the step.
     """
 
     def __init__(self, session: Session, name: str, value: Any) -> None:
@@ -39,10 +40,13 @@ class Hyperparameter:
             raise InvalidArgumentError(f"{self._name} must be a scalar, but its shape is {value.shape}.")
         if isinstance(self.value, bool):
             value = bool(value)
-        elif not isinstance(value, Tensor | bool):
+        elif not (isinstance(value, Tensor | bool) or callable(value) or (value is None and self._name == "clip_norm")):
             value = float(value)
         is_parallel = isinstance(value, Tensor) and bool(value._spec.shards)
-        source = value if session.tracing or is_parallel or isinstance(value, Variable | bool) else self._copies
+        is_copied = isinstance(value, Tensor | float) and not (
+            session.tracing or is_parallel or isinstance(value, Variable)
+        )
+        source = self._copies if is_copied else value
         for copy in self._copies.values() if source is self._copies else ():
             copy.assign(_as(value, copy.dtype))
         self.value, self.origin = value, session.state.get().builder if session.tracing else None
@@ -50,14 +54,21 @@ class Hyperparameter:
             self.source = source
             session.revision += 1
 
-    def for_update(self, variable: Variable) -> Any:
-        """The value, as an input or attribute of an op that updates this variable."""
+    def for_update(self, dtype: DType, is_parallel: bool, steps: Variable | None) -> Any:
+        """The value after so many steps, as an input or attribute of an op that updates a variable of this kind."""
         builder = self._session.state.get().builder
         if isinstance(builder, FunctionBuilder):
             builder.guard({self: self.source})
             if self.source is self._copies:
-                return self._copy(variable.dtype, bool(variable._spec.shards))
-        return _as(self.value, variable.dtype)
+                return self._copy(dtype, is_parallel)
+        if not callable(self.value):
+            return _as(self.value, dtype)
+        assert steps is not None
+        if isinstance(value := self.value(+steps), Tensor) and value.shape:
+            raise InvalidArgumentError(
+                f"the schedule of {self._name} must give a scalar, but its shape is {value.shape}."
+            )
+        return _as(value, dtype) if isinstance(value, Tensor) else float(value)
 
     def _copy(self, dtype: DType, mirrored: bool) -> Variable:
         if (dtype, mirrored) not in self._copies:
@@ -81,6 +92,8 @@ class Settable:
         return self if optimizer is None else optimizer._settings[self._name].value
 
     def __set__(self, optimizer: Any, value: Any) -> None:
+        if callable(value):
+            optimizer._count_steps()
         if self._name in optimizer._settings:
             optimizer._settings[self._name].set(value)
         else:

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
-from tapewire.client.dispatch.builder import CallerState, CommandBuilder
+from tapewire.client.dispatch.builder import OPAQUE, CallerState, CommandBuilder
 from tapewire.client.dispatch.session import Session
-from tapewire.client.tape import OPAQUE
 from tapewire.client.tensor import Tensor, kind_of
 from tapewire.client.trees import Structure, leaves_of
 from tapewire.executor.ops.connectivity import OpLog, upstream
@@ -63,6 +62,9 @@ class FunctionBuilder(CommandBuilder):
 
     def guard(self, sources: Mapping[Guarded, object]) -> None:
         self.guards |= {setting: source for setting, source in sources.items() if setting.origin is not self}
+
+    def rebound(self, tensor: Tensor, old: Tensor) -> None:
+        self.params = [old if x is tensor else x for x in self.params]
 
     def wrote(self, variables: Sequence[Tensor]) -> None:
         for callback in self.on_write:

@@ -3,15 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tapewire.client.dispatch.current import session_of
-from tapewire.client.tensor import Tensor
+from tapewire.client.tensor import Tensor, Variable
 from tapewire.client.tracing.builder import RemoteFunction, TraceResult, issue_call, lifted_by
 from tapewire.client.tracing.readable import ReadableBuilder
-from tapewire.client.trees import Structure, TreeDef, leaves_of, paired, rebuild
+from tapewire.client.trees import Structure, TreeDef, leaves_of, map_leaves, paired, rebuild
 from tapewire.executor.ops.connectivity import upstream
 from tapewire.executor.ops.notation import op
 from tapewire.wire.errors import InvalidArgumentError
@@ -22,6 +22,9 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
 
     The latter takes the gradient of each result, and returns that of each tensor argument, or None. Both run once
     for each call. On a blocking connection, outside a trace, the function may read its tensors and use NumPy.
+
+    If the gradient's function has a parameter `variables`, it is given the trainable variables that the function
+    used, and returns a pair: the arguments' gradients, and a list of theirs.
     """
     signature = inspect.signature(function)
 
@@ -40,7 +43,10 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
                 structure, (next(params) if wanted else x for x, wanted in zip(leaves, is_input, strict=True))
             )
             named = dict(zip(names, given[len(args) :], strict=True))
-            forward, backward = _trace(body, lambda: function(*given[: len(args)], **named), _of_tensors(given))
+            forward, backward, variables = _trace(
+                body, lambda: function(*given[: len(args)], **named), _of_tensors(given)
+            )
+            inputs += variables
             if lifted_by(backward):
                 raise InvalidArgumentError(
                     "a function with a custom gradient must take the traced tensors it uses as arguments."
@@ -63,34 +69,83 @@ def _of_tensors(arguments: Sequence[Any]) -> Structure:
     return TreeDef(tuple, tuple(parts))
 
 
-def _trace(body: ReadableBuilder, function: Callable[[], Any], arguments: Structure) -> tuple[TraceResult, TraceResult]:
-    """The forward pass; and the backward pass, which repeats the forward ops and then goes on with its own."""
-    params, rules = body.params[:], []
+def _trace(
+    body: ReadableBuilder, function: Callable[[], Any], arguments: Structure
+) -> tuple[TraceResult, TraceResult, list[Variable]]:
+    """The forward pass; the backward pass, which repeats the forward ops and then goes on with its own; and the
+    variables whose gradients that gives, which both take as further parameters."""
+    params, rules, variables = body.params[:], [], list[Variable]()
 
     def result() -> Any:
         both = function()
         if not isinstance(both, tuple | list) or len(both) != 2 or not callable(both[1]):
             raise InvalidArgumentError("a function with a custom gradient must return its result and a function.")
         rules.append(both[1])
-        return both[0]
+        if _takes_variables(both[1]):
+            variables.extend(_trainable(body))
+        # The derived gradient of what it closes over must not be added to the rule's.
+        return map_leaves(_constant, both[0]) if variables else both[0]
 
     def gradients() -> list[Tensor]:
-        found = paired(arguments, rules[0](*map(body.param, forward.specs)), "the custom gradient's result")
-        return [_checked(i, g, x) for i, (g, x) in enumerate(zip(found, params, strict=True))]
+        seeds, of_variables = list(map(body.param, forward.specs)), list[Any]()
+        if _takes_variables(rules[0]):
+            found, of_variables = _split(rules[0](*seeds, variables=list(variables)), len(variables))
+        else:
+            found = rules[0](*seeds)
+        found = paired(arguments, found, "the custom gradient's result")
+        return [
+            *(_checked(f"argument {i}", g, x) for i, (g, x) in enumerate(zip(found, params, strict=True))),
+            *(_checked(f"variable {i}", g, x) for i, (g, x) in enumerate(zip(of_variables, variables, strict=True))),
+        ]
 
     forward = body.run(result)
+    for variable in variables:
+        body.unused_param(variable._spec)
     forward = forward._replace(body=body.end_forward())
-    return forward, body.run(gradients)
+    return forward, body.run(gradients), variables
 
 
-def _checked(position: int, gradient: Any, param: Tensor) -> Any:
+def _takes_variables(rule: Callable[..., Any]) -> bool:
+    try:
+        return "variables" in inspect.signature(rule).parameters
+    except ValueError:  # some built-ins have no signature
+        return False
+
+
+def _trainable(body: ReadableBuilder) -> list[Variable]:
+    """Those that the forward pass has used, in the order in which they were made."""
+    keys = sorted((key for key in body.captured if key < 0), reverse=True)
+    if keys and any(key > 0 and body.is_watched(x) for key, x in body.captured.items()):
+        raise InvalidArgumentError(
+            "this custom gradient takes `variables`, so it is the whole gradient, and the function must take the other "
+            "watched tensors that it uses as arguments."
+        )
+    return [cast(Variable, body.captured[key]) for key in keys]
+
+
+def _constant(x: Any) -> Any:
+    return op("StopGradient", x) if isinstance(x, Tensor) else x
+
+
+def _split(found: Any, count: int) -> tuple[Any, list[Any]]:
+    """The arguments' gradients, and the variables'. With no variables, the former alone will do."""
+    is_pair = isinstance(found, tuple | list) and len(found) == 2 and isinstance(found[1], tuple | list)
+    if is_pair and len(found[1]) == count:
+        return found[0], list(found[1])
+    if count:
+        raise InvalidArgumentError(
+            f"the custom gradient takes `variables`, so it must return a pair: the arguments' gradients, and a list "
+            f"with one for each of the {count} variable(s)."
+        )
+    return found, []
+
+
+def _checked(what: str, gradient: Any, param: Tensor) -> Any:
     if gradient is None:
         return op("ZerosLike", param)
     if not isinstance(gradient, Tensor) or (param._spec.is_float and gradient._spec is not param._spec):
         found = gradient._spec if isinstance(gradient, Tensor) else type(gradient).__name__
-        raise InvalidArgumentError(
-            f"the custom gradient gives {found} for argument {position}, which is {param._spec}."
-        )
+        raise InvalidArgumentError(f"the custom gradient gives {found} for {what}, which is {param._spec}.")
     return gradient
 
 

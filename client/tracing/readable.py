@@ -50,6 +50,10 @@ class ReadableBuilder(FunctionBuilder):
     def param(self, spec: Spec, kind: type[Tensor] = Tensor, name: str | None = None) -> Tensor:
         return super().param(spec, kind, self.take_id())
 
+    def unused_param(self, spec: Spec) -> None:
+        """One that no command names, and so needs no id in the context."""
+        super().param(spec)
+
     def end_forward(self) -> FunctionBuilder:
         self._forward, self._forward_ids = self.with_commands(self.commands, []), self.ids.in_use()
         self._forward.params = self.params[:]

@@ -29,7 +29,8 @@ class _VariableArgument(Assignable):
     __slots__ = ("reads", "variable")
 
     def __init__(self, variable: Variable) -> None:
-        self.variable, self.reads = variable, [read := +variable]
+        self.variable = variable
+        self.reads: list[Tensor] = [read := +variable]
         super().__init__(variable._session, read._builder, read.id, variable._spec, owned=False)
         self._key = read._key
         read._builder.on_write.append(self._read_again)

@@ -4,7 +4,7 @@ The index means what it does in NumPy. In a loop, a plan does the write in place
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 from tapewire.executor.ops.notation import Operand, constant, op, packed, require_even, subscript_of
 from tapewire.executor.ops.shapes import replaced
@@ -14,25 +14,34 @@ from tapewire.wire.errors import InvalidArgumentError
 from tapewire.wire.json.literals import holds_complex
 
 
+class Scatter(NamedTuple):
+    """Where a write goes, and its values, shaped as the slices at those positions."""
+
+    part: Selection
+    values: Any
+
+
 def assigned(x: Any, index: Any, value: Any) -> Any:
     """Where an index is repeated, the last value stays."""
-    part = _selected(x, index)
-    return _written("ScatterUpdate", x, part, value, distinct=part.distinct)
+    scatter = scatter_of(x, index, value)
+    return _written("ScatterUpdate", x, scatter, distinct=scatter.part.distinct)
 
 
 def incremented(x: Any, index: Any, value: Any) -> Any:
     """Where an index is repeated, every value is added, as by `np.add.at`."""
-    return _written("ScatterAdd", x, _selected(x, index), value)
+    return _written("ScatterAdd", x, scatter_of(x, index, value))
 
 
-def _selected(x: Any, index: Any) -> Selection:
+def scatter_of(x: Any, index: Any, value: Any) -> Scatter:
+    """It issues no op on x itself."""
     require_even(x, "the part that is written")
-    return selection(functools.partial(constant, x), x.shape, subscript_of(x, index))
-
-
-def _written(name: str, x: Any, part: Selection, value: Any, **attrs: Any) -> Any:
+    part = selection(functools.partial(constant, x), x.shape, subscript_of(x, index))
     values = _spread(_like(x, packed(value)), part.shape)
-    values = _in_shape(values, replaced(part.merged, part.axis, *part.positions.shape))
+    return Scatter(part, _in_shape(values, replaced(part.merged, part.axis, *part.positions.shape)))
+
+
+def _written(name: str, x: Any, scatter: Scatter, **attrs: Any) -> Any:
+    part, values = scatter
     return _in_shape(op(name, _in_shape(x, part.merged), part.positions, values, axis=part.axis, **attrs), x.shape)
 
 

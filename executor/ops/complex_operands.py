@@ -18,10 +18,10 @@ _FAMILIES = (
     "Sum Mean Prod Cumsum _Exponents _Ldexp",
     "MatMul _ComplexBatchMatMul Einsum Cholesky MatrixInverse MatrixSolve MatrixTriangularSolve _Triangle",
     "LogMatrixDeterminant _LogDeterminantSlope MatrixDeterminant _Cofactors _CofactorsSlope",
-    "SelfAdjointEigV2 Svd Qr MatrixPseudoInverse MatrixExponential",
+    "Eig SelfAdjointEigV2 Svd Qr MatrixPseudoInverse MatrixExponential",
     "Shape Size Rank ZerosLike OnesLike Fill ConcatV2 Pack Split Unpack Pad Tile",
     "GatherV2 UnsortedSegmentSum _SliceAdd ScatterAdd ScatterUpdate ResourceScatterAdd ResourceScatterUpdate",
-    "Assign AssignAdd AssignSub _AssignAddRows ApplyGradientDescent ApplyMomentum",
+    "Assign AssignAdd AssignSub _AssignAddRows ApplyGradientDescent ApplyMomentum _TouchedRows",
     "_Masked _AlreadyMasked _PassesTerm _PassesFactor _NanIfInfinite _AllFinite _Done _Replicas _OnReplica",
 )
 _TAKE_COMPLEX = frozenset(" ".join(_FAMILIES).split())

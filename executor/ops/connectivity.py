@@ -27,22 +27,25 @@ class Entry(msgspec.Struct, gc=False):
 
 
 class OpLog:
-    """The ops that touched watched tensors, in order. A negative key is watched without being asked."""
+    """The ops that touched watched tensors, in order. A negative key is a trainable variable's."""
 
-    def __init__(self, entries: list[Entry] | None = None, seen: dict[int, bool] | None = None) -> None:
+    def __init__(
+        self, entries: list[Entry] | None = None, seen: dict[int, bool] | None = None, watches_variables: bool = True
+    ) -> None:
+        self.watches_variables = watches_variables
         self.entries = entries or []
         # True for a tensor that a gradient can leave; False for one that only descends from such a one.
         self.seen = seen or {}
 
     def watches(self, key: int) -> bool:
-        return key < 0 or self.seen.get(key, False)
+        return (key < 0 and self.watches_variables) or self.seen.get(key, False)
 
     def follow(self, bound: BoundOp, inputs: Sequence[int], outputs: Sequence[int]) -> int | None:
         """Marks an op's outputs, and gives its entry's bits; or None if it needs no entry."""
         seen = self.seen
         differentiable, bit = None, 1
         for key in inputs:
-            state = key < 0 or seen.get(key)
+            state = (key < 0 and self.watches_variables) or seen.get(key)
             if state is not None:
                 differentiable = (differentiable or 0) | (state and bit)
             bit <<= 1

@@ -266,6 +266,8 @@ def _entry(x: Any, item: Any, axis: int, size: int | None) -> Any:
         return slice(*bounds)
     if size is None:
         require_even(x, f"the range of an index along axis {axis}")
+    elif type(item) is int and -size <= item < size:
+        return item % size
     if isinstance(item, Operand | list | tuple | np.ndarray):
         return _positions(packed(item), size or 0)
     return int(_positions(_whole(item), size or 0))
@@ -285,7 +287,7 @@ def _index(x: Any, subscript: Subscript) -> Any:
         part = selection(functools.partial(constant, x), x.shape, subscript)
         found = op("GatherV2", x if x.shape == part.merged else x.reshape(part.merged), part.positions, axis=part.axis)
         return found if found.shape == part.shape else found.reshape(part.shape)
-    cuts: list[slice] = []
+    whole, cuts = x, list[slice]()
     shape: list[Any] = []
     lookups: dict[int, Any] = {}
     for entry in subscript.entries:
@@ -306,7 +308,7 @@ def _index(x: Any, subscript: Subscript) -> Any:
         x = op("StridedSlice", x, begin=begin, end=end, strides=steps)
     if list(x.shape) != shape:
         x = _reshaped(x, shape)
-    return _look_up(x, lookups, subscript.adjacent) if lookups else +x
+    return _look_up(x, lookups, subscript.adjacent) if lookups else +x if x is whole else x
 
 
 def _positions(index: Any, size: int) -> Any:

@@ -153,7 +153,7 @@ _assign(
 )
 _assign("Qr MatrixPseudoInverse MatrixExponential", Batched(2, Hazard.POLE))
 _assign("MatrixDeterminant _Cofactors _CofactorsSlope", Batched(2))
-_assign("SelfAdjointEigV2 Svd", Spectral(2, Hazard.POLE))
+_assign("Eig SelfAdjointEigV2 Svd", Spectral(2, Hazard.POLE))
 _assign("MatMul BatchMatMulV2 _ComplexBatchMatMul", Contraction(matmul_labels))
 _assign("Einsum", Contraction(einsum_labels))
 _assign("Conv2D Conv2DTranspose _Conv2DFilter", Contraction(convolution_labels))

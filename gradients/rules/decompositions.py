@@ -122,6 +122,31 @@ def _eigh_tangent(t: Term, out: Term, aux: Term) -> list[Any]:
     return [real_part(_dot(aux, moved)), _spoiled(vectors, gaps.is_tied)]
 
 
+def _across(vectors: Term, moved: Term) -> Any:
+    """Without the part of each column that would change its vector's length. This is its own adjoint."""
+    return moved - vectors * op("Real", _dot(vectors, moved))[..., None, :]
+
+
+def _eig(gs: Sequence[Any], out: Term, aux: Term, request: Any) -> list[Any]:
+    """Where the eigenvectors are no basis, there are no left ones, and all is NaN."""
+    used, left, terms = request or [True] * 2, op("_LogDeterminantSlope", aux), []
+    if gs[0] is not None:
+        terms.append(_by_values(gs[0], left, aux, used[0]))
+    if gs[1] is not None:
+        gaps, g = _Gaps.of(out), _across(aux, _with_turn(gs[1], aux, _dot(gs[1], aux)) if _turns(aux) else gs[1])
+        mixed = conjugated(gaps.inverse) * product(aux, _spoiled(g, both(gaps.is_tied, used[1])), flip_a=True)
+        terms.append(product(left, product(mixed, aux, flip_b=True)))
+    return [_total(terms)]
+
+
+def _eig_tangent(t: Term, out: Term, aux: Term) -> list[Any]:
+    gaps, moved = _Gaps.of(out), product(op("_LogDeterminantSlope", aux), product(t, aux), flip_a=True)
+    vectors = _across(aux, product(aux, gaps.inverse * moved))
+    if _turns(aux):
+        vectors = vectors + aux * _turn(aux, vectors)
+    return [_diagonal(moved), _spoiled(vectors, gaps.is_tied)]
+
+
 class _Singular(NamedTuple):
     """What the rules of Svd divide by. A value of 0 ties with the null space, if the matrix is not square.
 
@@ -226,6 +251,7 @@ def _determinant_third(g: Term, x: Term, y: Term) -> Any:
     return transposed(found) * op("MatrixDeterminant", x)[..., None, None]
 
 
+define("Eig", _eig)
 define("SelfAdjointEigV2", _eigh)
 define("Svd", _svd)
 define("Qr", _qr)
@@ -235,6 +261,7 @@ define("MatrixDeterminant", lambda g, x: g[..., None, None] * op("_Cofactors", x
 define("_Cofactors", lambda g, x: op("_CofactorsSlope", x, g))
 define("_CofactorsSlope", _determinant_third, lambda g, x: op("_CofactorsSlope", x, g))
 
+define_tangent("Eig", _eig_tangent)
 define_tangent("SelfAdjointEigV2", _eigh_tangent)
 define_tangent("Svd", _svd_tangent)
 define_tangent("MatrixExponential", lambda t, x: _exponential_slope(x, t))

@@ -40,7 +40,7 @@ _assign("Einsum", families.contracts(lambda bound: bound.attrs["equation"]))
 _assign("Softmax LogSoftmax _Balance _Recenter", families.batched(1))
 _assign("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits", families.batched(1))
 _assign("Cholesky MatrixInverse LogMatrixDeterminant _LogDeterminantSlope", families.batched(2))
-_assign("SelfAdjointEigV2 Svd Qr MatrixPseudoInverse MatrixExponential", families.batched(2))
+_assign("Eig SelfAdjointEigV2 Svd Qr MatrixPseudoInverse MatrixExponential", families.batched(2))
 _assign("MatrixDeterminant _Cofactors _CofactorsSlope", families.batched(2))
 _assign("MatrixSolve MatrixTriangularSolve", families.solves)
 

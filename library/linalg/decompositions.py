@@ -31,6 +31,19 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Any:
     return eigh(a, UPLO)[0]
 
 
+@linalg
+def eig(a: Any) -> tuple[Any, Any]:
+    """A square matrix's eigenvalues, in no particular order, and its eigenvectors as columns. Both are complex."""
+    values, vectors = op("Eig", a)
+    return values, vectors
+
+
+@linalg
+def eigvals(a: Any) -> Any:
+    """A square matrix's eigenvalues, as complex numbers in no particular order."""
+    return eig(a)[0]
+
+
 def _completed(basis: Any) -> Any:
     """Orthonormal columns, with more to make the matrix square.
 

@@ -143,3 +143,53 @@ async def test_watching_a_refused_tensor_does_not_unwatch_the_others(url):
             tape.watch(tw.ops.Fill(x, shape=[1 << 20]), x)
             y = x * x
         assert await tape.gradient(y, x) == 6
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_tape_may_watch_only_the_variables_that_it_is_told_to(blocking, traced):
+    a, b, _unused, frozen = (blocking.variable(value, trainable=value < 5) for value in (2.0, 3.0, 4.0, 5.0))
+
+    def slopes():
+        with blocking.tape() as every, blocking.tape(watch_accessed_variables=False, persistent=True) as chosen:
+            early = b * 10
+            chosen.watch(frozen, b)
+            y = a * b * frozen + early
+        assert chosen.gradient(y, a) is None and chosen.null_reasons[0].reason == "not_watched"
+        found = [*chosen.gradient(y, [a, b, frozen], unconnected="zero"), every.gradient(y, b)]
+        assert [[x.id for x in tape.watched_variables()] for tape in (every, chosen)] == [
+            [a.id, b.id],
+            [b.id, frozen.id],
+        ]
+        return found
+
+    assert blocking.read((blocking.function(slopes) if traced else slopes)()) == [0, 10, 6, 20]
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_reset_forgets_what_was_recorded_and_revives_a_spent_tape(blocking, traced):
+    def slopes(x, c):
+        with blocking.tape(x) as tape:
+            tape.watch(c)
+            forgotten = x * x
+            tape.reset()
+            first, by_c = tape.gradient(forgotten * x * c, [x, c])
+            tape.reset()
+            y = x**3
+        assert by_c is None
+        return first, tape.gradient(y, x)
+
+    assert blocking.read((blocking.function(slopes) if traced else slopes)(*map(blocking.tensor, (3.0, 2.0)))) == (
+        18,
+        27,
+    )
+
+
+@pytest.mark.parametrize("mode", ["auto", "forward"])
+def test_batch_jacobian(blocking, mode):
+    data, weights = np.random.default_rng(0).normal(size=(4, 3)), np.random.default_rng(1).normal(size=(3, 2))
+    x = blocking.tensor(data)
+    with blocking.tape(x) as tape:
+        y = tw.sin(x @ weights)
+    with pytest.raises(tw.InvalidArgumentError, match="same first axis"):
+        tape.batch_jacobian(y.T, x)
+    np.testing.assert_allclose(tape.batch_jacobian(y, x, mode=mode), np.cos(data @ weights)[..., None] * weights.T)

@@ -1,6 +1,8 @@
 """A connection's background tasks put no demands on the program that opens and closes it."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 
@@ -56,3 +58,26 @@ async def test_a_background_failure_reaches_whoever_waits(url, monkeypatch):
         for _ in range(2):
             with pytest.raises(tw.InternalError, match="not a frame"):
                 await ctx.tensor(1.0)
+
+
+async def test_a_blocking_connection_needs_no_block_and_works_inside_a_loop(url, http):
+    first, second = tw.connect_blocking(url), tw.connect_blocking(url)
+    first.close()
+    assert (tw.ones(2) + second.tensor(1.0)).tolist() == [2, 2]
+    second.close()
+    second.close()
+    assert [http.get(f"/v1/contexts/{ctx.id}").status_code for ctx in (first, second)] == [404, 404]
+    with pytest.raises(tw.TapewireError, match="closed"):
+        second.tensor(1.0).numpy()
+
+
+@pytest.mark.slow
+def test_connections_left_open_end_with_the_program(url, http):
+    program = (
+        f"import tapewire.client as tw; a, b = tw.connect_blocking({url!r}), tw.connect_blocking()\n"
+        "x = b.tensor([1.0] * 100_000) * 2; print(a.id, x.sum()); y = x + 1"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    name, total = result.stdout.split()
+    assert (result.returncode, result.stderr, total) == (0, "", "200000.0")
+    assert http.get(f"/v1/contexts/{name}").status_code == 404

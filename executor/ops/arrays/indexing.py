@@ -29,7 +29,7 @@ def _gather(params: Array, indices: Array, axis: int, out: Array | None = None) 
     return np.take(params, checked, axis, out, mode="clip")
 
 
-def _add_rows(target: Array, indices: Array, rows: Array) -> None:
+def add_rows(target: Array, indices: Array, rows: Array) -> None:
     """`target[indices] += rows` with repeats added up, at a cost that does not depend on the target."""
     if indices.size == 0 or rows.size == 0:
         return
@@ -58,7 +58,7 @@ def _segment_sum(bound: BoundOp) -> Kernel:
         if not kept.all():
             ids, data = ids[kept], np.asarray(data)[kept]
         result = filled(bound.outputs[0], 0, out)
-        _add_rows(result, checked_indices("segment_ids", ids, len(result)), data)
+        add_rows(result, checked_indices("segment_ids", ids, len(result)), data)
         return result
 
     return kernel
@@ -99,7 +99,7 @@ def scatter_add(base: Array, indices: Array, addend: Array, axis: int, out: Arra
         result[_along(axis, checked)] += addend.reshape(replaced(base.shape, axis, *checked.shape))
         return result
     rows = addend.reshape(replaced(base.shape, axis, checked.size))
-    _add_rows(np.moveaxis(result, axis, 0), checked, np.moveaxis(rows, axis, 0))
+    add_rows(np.moveaxis(result, axis, 0), checked, np.moveaxis(rows, axis, 0))
     return result
 
 

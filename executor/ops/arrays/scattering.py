@@ -1,19 +1,20 @@
-"""Updates of a part of a variable, which cost only that part's size."""
+"""Updates of a part of a variable, which cost only that part's size, and the rows that such an update needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tapewire.executor.ops import attrs
 from tapewire.executor.ops.arrays.indexing import (
+    add_rows,
     adding_temporaries,
     infer_scatter,
     scatter_add,
     scatter_update,
     writable_copy,
 )
-from tapewire.executor.ops.record import BoundOp, Kernel, Role, define, numbers
+from tapewire.executor.ops.record import BoundOp, Kernel, Role, define, numbers, with_attrs
 from tapewire.executor.ops.shapes import checked_indices, replaced, whole_numbers
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire.dtypes import Array, Shape
@@ -28,6 +29,11 @@ def _infer(variable: Spec, indices: Spec, updates: Spec, shape: Shape | None, ax
         raise InvalidArgumentError(f"the axis {axis} is out of range for the shape {list(seen.shape)}.")
     infer_scatter(seen, indices, updates, axis)
     return variable
+
+
+def _rise(indices: Array) -> bool:
+    """Those of a slice do, which shows without sorting that none is repeated."""
+    return bool((np.diff(indices.reshape(-1)) > 0).all())
 
 
 def _define(name: str, doc: str, scatter: Callable[[Array, Array, Array, int], object], **fields: Any) -> None:
@@ -69,11 +75,31 @@ def _define(name: str, doc: str, scatter: Callable[[Array, Array, Array, int], o
 _define(
     "ResourceScatterUpdate",
     "ScatterUpdate in place, on the variable seen in `shape`. With `drop`, an index out of range is left out.",
-    lambda x, indices, updates, axis: scatter_update(x, indices, updates, axis, False, x),
+    lambda x, indices, updates, axis: scatter_update(x, indices, updates, axis, _rise(indices), x),
 )
 _define(
     "ResourceScatterAdd",
     "ScatterAdd in place, on the variable seen in `shape`. With `drop`, an index out of range is left out.",
     lambda x, indices, updates, axis: scatter_add(x, indices, updates, axis, x),
     dtypes=numbers,
+)
+
+
+def _touched_rows(indices: Array, values: Array, *tables: Array, out: Any = None) -> Sequence[Array]:
+    distinct, group = np.unique(indices, return_inverse=True)
+    sums = np.zeros((len(distinct), *values.shape[1:]), values.dtype)
+    add_rows(sums, group, values)
+    return [sums[group], *(table[indices] for table in tables)]
+
+
+define(
+    "_TouchedRows",
+    "For each index, the sum of the values at all like it; and each table's row, which a lookup has shown to exist.",
+    {"indices": Role.INDEX, "values": Role.OPERAND, "*tables": Role.OPERAND},
+    lambda indices, values, *tables: [values] * (1 + len(tables)),
+    with_attrs(_touched_rows),
+    cost=lambda bound: 50_000 + 200 * bound.inputs[0].size + 8 * bound.inputs[1].size,
+    temporaries=lambda bound: adding_temporaries(*bound.inputs[:2]) * 2 + sum(x.nbytes for x in bound.outputs),
+    multiple=True,
+    differentiable=False,
 )

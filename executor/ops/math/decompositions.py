@@ -14,7 +14,7 @@ from tapewire.executor.ops.math.linalg import infer_square, inverted
 from tapewire.executor.ops.record import BoundOp, Kernel, copies, define, double, fractions
 from tapewire.executor.ops.shapes import require_rank
 from tapewire.executor.ops.spec import Spec
-from tapewire.wire.dtypes import FLOAT64, Array, real_dtype
+from tapewire.wire.dtypes import FLOAT64, Array, complex_dtype, real_dtype
 
 
 @on_kernels
@@ -44,7 +44,7 @@ def _on_matrices(name: str, doc: str, infer: Callable[..., Any], kernel: Kernel,
         (*batch, rows, columns), size = bound.inputs[0].shape, bound.inputs[0].size
         return 40_000 + math.prod(batch) * 3000 * work + size * work * (100 + min(rows, columns))
 
-    define(name, doc, inputs, infer, make, dtypes=fractions, cost=cost, temporaries=copies(14, 8), **fields)
+    define(name, doc, inputs, infer, make, cost=cost, temporaries=copies(14, 8), **{"dtypes": fractions, **fields})
 
 
 def _with_core(matrix: Spec, *core: int) -> Spec:
@@ -85,6 +85,16 @@ def _eigh(matrix: Array) -> Sequence[Array]:
     """A Hermitian matrix's eigenvalues, rising, and its eigenvectors as columns, from its lower triangle."""
     values, vectors = np.linalg.eigh(matrix)
     return values, vectors * _phases(vectors) if matrix.dtype.kind == "c" else vectors
+
+
+@_on_matrices(
+    "Eig", lambda x: [_with_core(x, infer_square(x).shape[-1]), x], work=5, multiple=True, dtypes=complex_dtype
+)
+def _eig(matrix: Array) -> Sequence[Array]:
+    """A square matrix's complex eigenvalues, in no particular order, and its eigenvectors as columns of length 1."""
+    # A real matrix's complex eigenvalues then come in exact pairs, and its real ones are real.
+    values, vectors = np.linalg.eig(matrix if matrix.imag.any() else matrix.real)
+    return values, vectors * _phases(vectors)
 
 
 @_on_matrices("Svd", _infer_svd, work=1, multiple=True)

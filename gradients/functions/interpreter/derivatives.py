@@ -52,7 +52,7 @@ def derive(interpreter: Interpreter, command: commands.Derivative) -> Steps[Deri
     if kind in ("hessian", "hvp") and targets[0].spec.rank:
         raise InvalidArgumentError(f"{kind} needs a scalar target, but its shape is {list(targets[0].spec.shape)}.")
     # A copy of the log, as explaining a null needs the entries' keys after the tape has been spent.
-    query = DerivativeQuery(kind, OpLog(tape.entries, tape.seen), targets, sources)
+    query = DerivativeQuery(kind, OpLog(tape.entries, tape.seen, tape.watches_variables), targets, sources)
     specs = query.specs()
     if command.fetch:
         require_readable(f"a result of {kind} to fetch", *specs)

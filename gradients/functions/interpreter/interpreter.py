@@ -120,19 +120,27 @@ class Interpreter:
 
     def _on_slices(self, command: commands.Op, slices: IndexedSlices) -> Results | None:
         """None if the op needs the slices made into a tensor."""
-        if command.fetch or command.attrs:
+        op, backend, by_id = public_op(command.op), self.dispatcher.backend, self.names.by_id
+        if command.fetch or (command.attrs and not op.updates):
             return None
-        name, backend, by_id = public_op(command.op).name, self.dispatcher.backend, self.names.by_id
         operands: list[Any] = [
             x if type(x) is not str else slices if by_id.get(x) is slices else self.names.find(x)
             for x in command.inputs
         ]
         self.names.require_releasable(command.release)
-        if update := slices.update(name, operands, backend):
+        name = op.name
+        if op.updates:
             self.names.for_outputs(command.outputs, 0, name)
+        if slices.optimize(op, operands, command.attrs, backend):
+            return self.bind_results([], [], command.release)
+        if command.attrs:
+            return None
+        if len(operands) == 1 and (summary := slices.summary(name, backend)):
+            return self.bind_results(self.names.for_outputs(command.outputs, 1, name), [summary], command.release)
+        if update := slices.update(name, operands, backend):
             operands[0].advance(backend.apply(*update, ((0, 0),))[0])
             return self.bind_results([], [], command.release)
-        if scaled := slices.scaled(name, operands, backend):
+        if scaled := slices.scaled(name, operands, self.dispatcher):
             ids = self.names.for_outputs(command.outputs, 1, name)
             replaced = any(type(by_id.get(x)) is IndexedSlices for x in (*ids, *(command.release or ())))
             self.environment.require(name, 0 if replaced else slices.spec.nbytes, self.names.held_by(ids))

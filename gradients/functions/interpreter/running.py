@@ -41,7 +41,8 @@ def run_command(
             interpreter.names.release(command.ids if command.id is None else [*command.ids, command.id])
         case commands.Tape():
             watched = interpreter.names.watchable(command.watch)
-            return CommandResult(Created(interpreter.tapes.start(command.id, watched, command.persistent)))
+            name = interpreter.tapes.start(command.id, watched, command.persistent, command.watch_accessed_variables)
+            return CommandResult(Created(name))
         case commands.Watch():
             tape = interpreter.tapes.usable(command.tape)
             for handle in interpreter.names.watchable(command.ids):

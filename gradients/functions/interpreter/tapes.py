@@ -39,10 +39,12 @@ class Tapes:
         self._charged = 0
         self._unswept: Footprint | None = None
 
-    def start(self, name: str | None, watched: Iterable[Handle], persistent: bool) -> str:
+    def start(
+        self, name: str | None, watched: Iterable[Handle], persistent: bool, watches_variables: bool = True
+    ) -> str:
         if name is None:
             name = next(f"_{n}" for n in _serial if f"_{n}" not in self.by_id)
-        tape = GradientTape(persistent)
+        tape = GradientTape(persistent, watches_variables)
         for handle in watched:
             tape.watch(handle)
         if check_id(name, "tape id") in self.by_id:

@@ -17,7 +17,9 @@ rule("Pad")(lambda call: call.again(*call.inputs, paddings=((0, 0), *call.attrs[
 rule("Tile")(lambda call: call.again(*call.inputs, multiples=(1, *call.attrs["multiples"])))
 rule("ReverseV2")(lambda call: call.again(*call.inputs, axis=tuple(axis + 1 for axis in call.attrs["axis"])))
 # Each draws from its own key, and an update has scalars of its own.
-rule("RandomUniform RandomNormal", *(record for record in OPS.values() if record.updates))(lambda call: None)
+rule("RandomUniform RandomNormal _TouchedRows", *(record for record in OPS.values() if record.updates))(
+    lambda call: None
+)
 
 
 @rule("IdentityN _After")

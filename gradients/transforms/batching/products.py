@@ -15,7 +15,7 @@ from tapewire.gradients.transforms.batching.batcher import BatchedOp, moved, rul
 # Its inputs' leading axes are separate problems already.
 rule(
     "Cholesky MatrixInverse LogMatrixDeterminant _LogDeterminantSlope _Triangle _Exponents FFT IFFT RFFT IRFFT",
-    "SelfAdjointEigV2 Svd Qr MatrixPseudoInverse MatrixExponential MatrixDeterminant _Cofactors _CofactorsSlope",
+    "Eig SelfAdjointEigV2 Svd Qr MatrixPseudoInverse MatrixExponential MatrixDeterminant _Cofactors _CofactorsSlope",
     "Softmax LogSoftmax _Balance _Recenter SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
 )(lambda call: call.again(*call.all_stacked()))
 

@@ -109,3 +109,37 @@ def test_what_has_no_value_cannot_be_read(blocking):
         tw.custom_gradient(lambda x: (x.numpy(), lambda g: g.numpy()))(x)
     with pytest.raises(tw.FailedPreconditionError, match="outside other traces"):
         blocking.function(bessel)(x)
+
+
+@pytest.mark.parametrize("does", ["nothing", "trace", "read", "write", "call"])
+def test_a_rule_may_give_the_gradients_of_variables(blocking, does):
+    w, b, count = blocking.variable(3.0), blocking.variable(1.0), blocking.variable(0.0, trainable=False)
+    affine = blocking.function(lambda x: b + w * x) if does == "call" else lambda x: b + w * x
+
+    @tw.custom_gradient
+    def f(x):
+        {"read": x.numpy, "write": lambda: count.assign_add(1)}.get(does, list)()
+
+        def rule(g, variables=None):
+            assert [v.id for v in variables] == [w.id, b.id]
+            return g * w * 10, [g * x * 100, None]
+
+        return affine(x), rule
+
+    def run(x):
+        with blocking.tape(x) as tape:
+            y = f(x)
+            total = y + w
+        return y, *tape.gradient(total, [x, w, b])
+
+    assert blocking.read((blocking.function(run) if does == "trace" else run)(blocking.tensor(2.0))) == (7, 30, 201, 0)
+
+
+def test_a_rule_that_takes_variables_must_answer_for_all(blocking):
+    w, x, c = blocking.variable(3.0), blocking.tensor(2.0), blocking.tensor(4.0)
+    with pytest.raises(tw.InvalidArgumentError, match="each of the 1 variable"):
+        tw.custom_gradient(lambda x: (w * x, lambda g, variables: g))(x)
+    with blocking.tape(c), pytest.raises(tw.InvalidArgumentError, match="as arguments"):
+        tw.custom_gradient(lambda x: (w * x * c, lambda g, variables: (g, [g])))(x)
+    for rule in (lambda g, variables=None: g * 7, lambda g, variables: (g * 7, [])):
+        assert value_and_slope(blocking, tw.custom_gradient(lambda x, rule=rule: (x, rule)), x)[1].item() == 7

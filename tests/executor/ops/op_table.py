@@ -10,7 +10,7 @@ from scipy import linalg, special
 
 DTYPES = [np.dtype(name) for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "f2", "f4", "f8")]
 # These have their rows in `test_complex_operands.py`.
-COMPLEX_ONLY = ("Complex", "Real", "Imag", "Conj", "Angle", "ComplexAbs", "FFT", "IFFT", "RFFT", "IRFFT")
+COMPLEX_ONLY = ("Complex", "Real", "Imag", "Conj", "Angle", "ComplexAbs", "FFT", "IFFT", "RFFT", "IRFFT", "Eig")
 
 
 class Sample:

@@ -57,6 +57,11 @@ def eigh(x):
     return [values, *turned(vectors)]
 
 
+def eig(x):
+    values, vectors = np.linalg.eig(x)
+    return [values, *turned(vectors)]
+
+
 def svd(x):
     left, values, right = np.linalg.svd(x, full_matrices=False)
     return [values, *turned(adjoint_if(right), left)]
@@ -80,6 +85,7 @@ OWN_ROWS = {
     "IFFT": (lambda x, **attrs: dft(x, 1, **attrs), WHOLE),
     "RFFT": (half_dft, HALF),
     "IRFFT": (from_half, HALF),
+    "Eig": (eig, [S((2, 2)), S((2, 3, 3)), S((0, 0))]),
 }
 ROWS = TABLE | {name: Row(reference, samples, [], [], None) for name, (reference, samples) in OWN_ROWS.items()}
 ROWS["Cast"] = Row(lambda x, dtype: x.astype(dtype), [S((3,), dtype="complex128"), S((), dtype="bool")], [], [], None)

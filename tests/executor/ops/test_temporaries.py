@@ -19,7 +19,7 @@ REDUCTIONS = ["Sum", "Mean", "Prod", "Max", "Min", "All", "Any", "LogSumExp", "A
 FACTORISATIONS = ["Cholesky", "MatrixInverse", "_LogDeterminantSlope", "LogMatrixDeterminant"]
 REDUCTIONS += ["EuclideanNorm", "ArgSort"]
 FACTORISATIONS += ["MatrixDeterminant", "MatrixExponential", "MatrixPseudoInverse", "_Cofactors"]
-FACTORISATIONS += ["Qr", "SelfAdjointEigV2", "Svd"]
+FACTORISATIONS += ["Qr", "Eig", "SelfAdjointEigV2", "Svd"]
 
 # (op, the inputs' shapes, attributes)
 CALLS = [
@@ -41,6 +41,7 @@ CALLS = [
     ("ApplyAdam", [WIDE] * 3 + [()] * 6 + [WIDE], {}),
     ("ApplyAdamW", [WIDE] * 3 + [()] * 7 + [WIDE], {}),
     *((f"ResourceScatter{x}", [(5,), (500_000,), (500_000,)], {"drop": True}) for x in ["Add", "Update"]),
+    ("_TouchedRows", [(1000,), WIDE, (5, 2000), (5, 2000)], {}),
     ("Fill", [()], {"shape": WIDE}),
     ("Range", [], {"limit": 2_000_000}),
     ("Reshape", [WIDE], {"shape": [-1]}),
