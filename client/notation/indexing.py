@@ -29,7 +29,7 @@ _LITERALS = frozenset([int, NoneType, EllipsisType])
 _BASIC = _LITERALS | {slice, *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
 
 
-class OutOfPlaceError(InvalidArgumentError, IndexError):
+class IndexingError(InvalidArgumentError, IndexError):
     """An index does not fit. Code that was written for NumPy expects an IndexError."""
 
 
@@ -110,7 +110,7 @@ def read(x: Operand, index: Any) -> Any:
         shape, items = plain(x, index)
         return Operand.__getitem__(_in_shape(x, shape), items)
     except InvalidArgumentError as error:
-        raise (OutOfPlaceError(error.detail) if type(error) is InvalidArgumentError else error) from None
+        raise (IndexingError(error.detail) if type(error) is InvalidArgumentError else error) from None
 
 
 def is_basic(index: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self, cast
 
 from tapewire.client.notation.indexing import At
-from tapewire.executor.ops.notation import Operand
+from tapewire.executor.ops.notation import Operand, op
 from tapewire.library import bits
 from tapewire.library.functions import FUNCTIONS
 from tapewire.library.operands import Axes, Sizes, integer, truth
@@ -15,11 +15,13 @@ def _both_ways(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
 
 
 def _logical_or_bitwise(name: str, bitwise: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    """Two bool tensors are by far the commonest case, and go straight to their op."""
+    """Bools are by far the commonest case, and go straight to their op."""
+
+    def is_bool(x: Any) -> bool:
+        return type(x) is bool or (isinstance(x, Operand) and x.dtype.kind == "b")
 
     def function(a: Any, b: Any) -> Any:
-        are_bools = isinstance(a, Operand) and isinstance(b, Operand) and a.dtype.kind == "b" == b.dtype.kind
-        return a._op(name, (a, b), None) if are_bools else bitwise(a, b)
+        return op(name, a, b) if is_bool(a) and is_bool(b) else bitwise(a, b)
 
     return _both_ways(function)
 
