@@ -78,7 +78,8 @@ STEPWISE = [
     "linalg.matrix_rank(B); linalg.matrix_rank(linalg.outer(v, u)); linalg.trace(h); matmul(h, h.T); vecdot(h, h)",
     "linalg.pinv(linalg.outer(v, u)); linalg.vector_norm(u, ord=0); linalg.matrix_rank(B, rtol=asarray([0.1, 0.9]))",
     "fft.fftfreq(5, d=0.5); fft.rfftfreq(6, dtype=float32); clip(h, -2, 300); clip(u, max=nan); where(m, h, 1)",
-    "h & 3; 3 | h; h ^ h[0, :]; ~h; h << 1; 64 >> abs(h); m ^ True; m & m; False | m; ~m; 7 // (g + 1); h % 3; 2**g; +h; -h",
+    "h & 3; 3 | h; h ^ h[0, :]; ~h; h << 1; 64 >> abs(h); m ^ True; m & m; False | m; ~m",
+    "7 // (g + 1); h % 3; 2**g; +h; -h",
 ]
 
 
