@@ -107,9 +107,9 @@ def main():
         for group in GROUPS:
             rows = [row for row in group.rows if any(x in row.title or x in group.title for x in options.only)]
             if options.quick:
-                pace = Pace(0.8, options.turns or 3, group.turn_s and 0.1, min)
+                pace = Pace(group.warm_up_s / 2, options.turns or 3, group.turn_s and 0.1, min)
             else:
-                pace = Pace(2.0, options.turns or 7, group.turn_s, statistics.median)
+                pace = Pace(group.warm_up_s, options.turns or 7, group.turn_s, statistics.median)
             if rows:
                 print(f"\n## {group.title}\n\n{report.TABLE_HEAD}")
             for row in rows:

@@ -14,7 +14,7 @@ from benchmarks.rows import NETWORKS, SMALL
 
 STEPS = 20_000
 # Long enough for a network to be compiled, and then to run.
-TRAINING_S = 5
+TRAINING_S = 7
 
 
 def _megabytes(process, field):

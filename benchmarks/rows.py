@@ -42,6 +42,8 @@ class Group(NamedTuple):
     rows: list
     # How long a contender is timed in each turn. With none, `estimation.py` times the rows.
     turn_s: float | None
+    # Long enough for native code to be ready.
+    warm_up_s: float = 2.0
 
 
 def _problem(name, label, size, target, tolerance=1e-9):
@@ -153,7 +155,7 @@ ESTIMATES = [
 
 GROUPS = [
     Group("Basics", BASICS, 0.3),
-    Group("Networks", NETWORKS, 0.3),
+    Group("Networks", NETWORKS, 0.3, warm_up_s=6.0),
     Group("GradBench and statistics", PROBLEMS, 0.15),
     Group("Models in formulas", MODELS, 0.15),
     Group("Fitting and sampling", ESTIMATES, None),

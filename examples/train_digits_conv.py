@@ -20,8 +20,8 @@ async def main(url):
         optimizer = tw.Adam(weights, learning_rate=0.005)
 
         def model(x):
-            maps = tw.ops.Conv2D(x.reshape(-1, 8, 8, 1), filters, strides=[1, 1, 1, 1], padding="SAME")
-            pooled = tw.ops.MaxPool(tw.relu(maps + b1), ksize=[1, 2, 2, 1], strides=[1, 2, 2, 1], padding="VALID")
+            maps = tw.conv(x.reshape(-1, 8, 8, 1), filters, padding="SAME")
+            pooled = tw.max_pool(tw.relu(maps + b1), 2)
             return pooled.reshape(len(x), -1) @ dense + b2
 
         @ctx.function
