@@ -42,6 +42,13 @@ class _Scope(NamedTuple):
         return self._replace(**changes, depth=self.depth + 1)
 
 
+def _steps_of(node: NodeProto, inputs: Sequence[Any]) -> int:
+    """One, unless it has many inputs or outputs, long sequences, or long attributes."""
+    values = len(inputs) + len(node.output) + sum(len(x) for x in inputs if isinstance(x, list))
+    numbers = sum(len(x.ints) + len(x.floats) + len(x.strings) + len(x.t.raw_data) for x in node.attribute)
+    return 1 + (values + len(node.attribute)) // 16 + numbers // 1024
+
+
 class Interpreter:
     """One trace of a model that has been checked. If it is `wide`, all its floats are float64, as a fit needs.
 
@@ -117,8 +124,8 @@ class Interpreter:
 
     def _nodes(self, nodes: Iterable[NodeProto], scope: _Scope) -> None:
         for node in nodes:
-            self._spend(1 + (len(node.input) + len(node.output) + len(node.attribute)) // 8)
             inputs = [scope.values.get(name) if name else None for name in node.input]
+            self._spend(_steps_of(node, inputs))
             outer, self.node = self.node, node
             try:
                 results = self._node(node, inputs, scope)

@@ -52,12 +52,13 @@ class Schema:
         self.defaults = {name: x.default_value for name, x in attributes.items() if x.default_value.type}
         self.input_counts = range(schema.min_input, schema.max_input + 1)
         self.output_counts = range(schema.min_output, schema.max_output + 1)
+        allowed = {x.type_param_str: x.allowed_type_strs for x in schema.type_constraints}
         self._inputs = [
             _Input(
                 x.name,
                 x.option == defs.OpSchema.FormalParameterOption.Optional,
                 x.type_str if x.is_homogeneous else None,
-                frozenset(map(_kind_named, x.types)),
+                frozenset(map(_kind_named, allowed.get(x.type_str, [x.type_str]))),
             )
             for x in schema.inputs
         ]

@@ -15,7 +15,8 @@ from tapewire.frontends.onnx.operators.shapes import bordered
 from tapewire.library.networks.convolutions import avg_pool, conv, conv_transpose, max_pool
 from tapewire.library.operands import as_dtype, moved, positions, require_rank, select
 from tapewire.wire.dtypes import FLOAT32, INT32
-from tapewire.wire.errors import InvalidArgumentError, UnimplementedError, shown
+from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError, shown
+from tapewire.wire.limits import FIXED
 from tapewire.wire.pauses import paced
 
 _AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -155,6 +156,8 @@ def _taps(node: Node, x: Any, axes: Sequence[_Axis], border: Any = None) -> Any:
     """What each tap of the window sees, stacked on a new first axis."""
     if min(axis.steps() for axis in axes) < 1:
         raise InvalidArgumentError(f"a window that spans {[a.span for a in axes]} does not fit in {list(x.shape)}.")
+    if (count := math.prod(axis.taps for axis in axes)) > FIXED.max_op_outputs:
+        raise ResourceExhaustedError(f"a window of {count} taps is past {FIXED.named('max_op_outputs')}.")
     padded = bordered(node, x, [[0, 0], [0, 0], *([a.before, a.after] for a in axes)], border)
     cuts = [
         [slice(at, at + (a.steps() - 1) * a.stride + 1, a.stride) for at in paced(range(0, a.span, a.dilation))]
