@@ -48,10 +48,13 @@ def _define(context: ContextState, name: str, imported: "Imported", arrays: Sequ
     leaving = [value_of(x) for key, x in replaced.items() if key in rebound or key not in names.by_id]
     context.ledger.require(f"the weights of {name!r}", imported.weight_bytes, freed_bytes(leaving))
     captures: dict[str, Capture] = {}
+    mirrored = bool(context.replicas)
     try:
         for key, weight, array in paced(zip(source.weights, imported.weights, arrays, strict=True)):
             value = context.engine.adopt(array)
-            captures[key] = ResourceVariable(key, value, trainable=True) if weight.is_variable else value
+            # Only a mirrored variable can be read by every replica, so with replicas the constants are such too.
+            is_constant = not (weight.is_variable or mirrored)
+            captures[key] = value if is_constant else ResourceVariable(key, value, weight.is_variable, mirrored)
             captures[key].hold()
         definition = context.functions.define(source, captures.__getitem__)
         for key in rebound:

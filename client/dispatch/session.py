@@ -346,8 +346,9 @@ class Session(Sender):
         return variable
 
     def adopt_variable(self, name: str, tensor_spec: Spec, owned: bool) -> Variable:
-        """One that the service has just made, under an id of its own choosing."""
-        variable = self.variables[name] = Variable(self, self.batch, name, tensor_spec, owned, True)
+        """One that the service has just made, under an id of its own choosing. With replicas it is mirrored."""
+        kind = MirroredVariable if self.replicas else Variable
+        variable = self.variables[name] = kind(self, self.batch, name, tensor_spec, owned, True)
         if not owned:
             self._named[name] = variable
         return variable

@@ -57,7 +57,7 @@ class OnnxDefinition(Definition):
         return [
             ModelVariable(name, x.spec.dtype_name, x.spec.shape, self._titles.get(name, ""))
             for name, x in paced(self.named.items())
-            if isinstance(x, ResourceVariable)
+            if isinstance(x, ResourceVariable) and x.trainable
         ]
 
     def _trace(self, trace: Trace, given: Mapping[str, Handle]) -> tuple[list[Handle], Any]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from tapewire.executor.ops.notation import Operand
+from tapewire.executor.ops.notation import Operand, require_even
 from tapewire.frontends.formula.lowering.host import Host
 from tapewire.frontends.onnx import protos
 from tapewire.frontends.onnx.checking import callee_key, check_node, local_functions
@@ -70,6 +70,8 @@ class Interpreter:
         self.node = NodeProto()
 
     def run(self, arguments: Sequence[Operand]) -> list[Any]:
+        for argument in arguments:
+            require_even(argument, "the shape that the model is traced for")
         graph, scope = self._model.graph, _Scope(ChainMap(), protos.opsets_of(self._model.opset_import), {})
         results = self._graph(graph, scope, list(map(self._widened, arguments)))
         for position, output in enumerate(paced(graph.output)):

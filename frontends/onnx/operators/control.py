@@ -27,7 +27,13 @@ _CONDITION, _COUNT = spec(BOOL, ()), spec(INT64, ())
 def _truth(condition: Any) -> Any:
     if specs_of([condition])[0].dtype != BOOL:
         raise InvalidArgumentError(f"a condition must be bool, but it is {condition.dtype}.")
-    return condition.reshape(())
+    return _shared(condition)
+
+
+def _shared(scalar: Any) -> Any:
+    if scalar._spec.shards:
+        raise UnimplementedError("a condition or a count that differs between replicas is not supported.")
+    return scalar.reshape(())
 
 
 @operator("If")
@@ -54,7 +60,7 @@ class _Loop:
         if body.outputs <= len(carries) or (count is None and condition is None):
             raise InvalidArgumentError("it needs a count or a condition, and a body that gives one and each carry.")
         self._node, self._body, self._carries = node, body, carries
-        self._count = None if count is None else count.reshape(())
+        self._count = None if count is None else _shared(count)
         self._condition = None if condition is None else _truth(condition)
         self._true = node.filled(() if condition is None else condition.shape, True, BOOL)
         self._stacks = body.outputs - 1 - len(carries)

@@ -101,6 +101,11 @@ class _Layer(NamedTuple):
             rows.append((positions(x, steps)[:, None] < self.lengths)[..., None])
         zeros = node.filled([batch, self.r.shape[2]], 0, x.dtype)
         states = [zeros if given is None else moved(given, self.layout, 0)[k] for given in self.initial]
+        if x._spec.shards:  # a step's states will be parallel
+            states = [
+                state if state._spec.shards else op("Replicate", state, replicas=len(x._spec.shards))
+                for state in states
+            ]
 
         def step(*arguments: Any) -> list[Any]:
             old, (row, *is_live) = arguments[: len(states)], arguments[len(states) :]

@@ -53,6 +53,17 @@ def test_it_is_mapped_and_differentiated_forwards_within_a_traced_function(block
     assert_close(slope(x).numpy(), (expected["d:x"] * expected["x"]).sum())
 
 
+@pytest.mark.parametrize("name", ["convolutional", "transformer", "recurrent"])
+def test_replicas_share_its_weights_and_sum_their_gradients(url, name):
+    expected = np.load(DATA / f"{name}.npz")
+    with tw.connect_blocking(url, replicas=3) as context:
+        network = context.load_onnx(DATA / f"{name}-scripted.onnx", trainable=True)
+        with context.tape() as tape:
+            loss = tw.sum(tw.sin(network(context.shard(expected["x"]))))
+        for key, gradient in context.read(tape.gradient(loss, network.weights)).items():
+            assert_close(gradient, expected[f"d:{key}"], key)
+
+
 def test_channels_are_not_moved_between_convolutions(caller):
     answer(define(caller, (DATA / "convolutional-exported.onnx").read_bytes()))
     answer(caller.post("/ops", op="Call", inputs=[np.zeros((1, 2, 9, 8)).tolist()], attrs={"function": "f"}))

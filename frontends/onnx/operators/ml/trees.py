@@ -74,7 +74,7 @@ class _Forest(NamedTuple):
             is_true = functools.reduce(python.or_, tests, op("IsNan", value) & of(missing_is_true))
             return [select(is_true, of(if_true), of(if_false))]
 
-        at, levels = op("BroadcastTo", node.constant(roots, INT64), shape=(len(x), len(roots))), positions(x, depth)
+        at, levels = op("ZerosLike", starts) + node.constant(roots, INT64), positions(x, depth)
         return node.host.scan(node.traced([*specs_of([at]), specs_of([levels])[0].row()], descend), [at], [levels])[0]
 
     def values(self, trees: _Ints, ids: _Ints, columns: _Ints, weights: Any, count: int) -> Array:
