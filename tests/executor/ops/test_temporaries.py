@@ -33,6 +33,8 @@ CALLS = [
     *((name, [IMAGES], WINDOW) for name in ["MaxPool", "AvgPool"]),
     *(("SoftmaxCrossEntropyWithLogits", [shape, shape], {}) for shape in [WIDE, ROW]),
     *(("SparseSoftmaxCrossEntropyWithLogits", [shape, shape[:1]], {}) for shape in [ROW, NARROW]),
+    *((name, [WIDE], {}) for name in ["FFT", "IFFT", "RFFT", "IRFFT"]),
+    ("_ComplexBatchMatMul", [SQUARE, SQUARE], {"adj_x": True, "adj_y": True}),
     ("AddN", [WIDE] * 3, {}),
     ("BiasAdd", [WIDE, WIDE[1:]], {}),
     ("_Exponents", [WIDE], {}),
@@ -101,7 +103,8 @@ def operand(name, role, shape, dtype):
 
 @pytest.mark.parametrize(("name", "shapes", "attrs"), CALLS, ids=[call[0] for call in CALLS])
 def test_a_kernel_allocates_no_more_than_it_declares(name, shapes, attrs):
-    for dtype in ["float16", "float64", *["float32"] * (name in ("Sum", "Cumsum", "MatMul"))]:
+    dtypes = ["float16", "float64", *["float32"] * (name in ("Sum", "Cumsum", "MatMul"))]
+    for dtype in ["complex128"] if name == "_ComplexBatchMatMul" else dtypes:
         roles = OPS[name].roles(len(shapes))
         arrays = [operand(name, role, shape, dtype) for (_, role), shape in zip(roles, shapes, strict=True)]
         given = {key: dtype if value == "same" else value for key, value in attrs.items()}
