@@ -60,6 +60,8 @@ def _step(bound: BoundOp, given: _States) -> _States:
         return _step(bound.attrs["bound_ops"][0], given)
     if bound.op.name in _MIXING or (bound.op is CALL and (custom_rules(bound).gradient or custom_rules(bound).tangent)):
         return [_Dependence.MIXED] * len(bound.outputs)
+    if bound.op.name == "Eig":  # its vectors are scaled by their lengths
+        return [given[0], _Dependence.MIXED]
     if bound.op is CALL:
         return _through(bound.attrs["graph"], given)
     if bound.op is IF:
