@@ -2,6 +2,7 @@
 
 A mask changes only what is not finite, yet working out the masks is often most of a backward pass. So they are left
 out, and the graph fails instead wherever one might have mattered. Its caller then runs the graph as it was.
+So are the units in which norms are taken (`unscaled_norms.py`).
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import numpy as np
 
 from tapewire.executor.compiler.passes.loops.in_place import writes_a_part
 from tapewire.executor.compiler.passes.simplify import runnable, simplified
+from tapewire.executor.compiler.passes.unscaled_norms import is_unit, with_unscaled_norms
 from tapewire.executor.ir.graph import Graph, Step, subgraphs
 from tapewire.executor.ops.binding import bind_op
 from tapewire.executor.ops.record import BoundOp
@@ -41,7 +43,9 @@ def _is_guard(bound: BoundOp) -> bool:
 def has_guards(graph: Graph) -> bool:
     """Whether `optimistic` would change it, or one of the graphs that it runs."""
     bounds = (step.bound for step in graph.steps)
-    return any(_is_guard(x) or x.op.name == "_AllFinite" or any(map(has_guards, subgraphs(x))) for x in bounds)
+    return any(
+        _is_guard(x) or is_unit(x) or x.op.name == "_AllFinite" or any(map(has_guards, subgraphs(x))) for x in bounds
+    )
 
 
 def optimistic(graph: Graph) -> Graph:
@@ -51,7 +55,7 @@ def optimistic(graph: Graph) -> Graph:
 
 def _unguarded(graph: Graph) -> Graph:
     """The bodies go first, so that a loop no longer carries the masks that only they read."""
-    graph = _taken_as_finite(graph)
+    graph = with_unscaled_norms(_taken_as_finite(graph))
     if any(has_guards(inner) for step in graph.steps for inner in subgraphs(step.bound)):
         changed = [step._replace(bound=_with_unguarded_bodies(step.bound)) for step in graph.steps]
         graph = simplified(Graph(graph.specs, graph.inputs, graph.constants, changed, graph.outputs))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tapewire.executor.ops.attrs import Attr
+from tapewire.executor.ops.attrs import FLAG, Attr
 from tapewire.executor.ops.math.elementwise import elementwise_op
 from tapewire.executor.ops.record import Role
 from tapewire.wire.dtypes import Array
@@ -21,9 +21,12 @@ def _log_cosh(x: Array, out: Array | None = None) -> Any:
     return np.where(size < 1, np.log1p(-np.square(np.tanh(x))) / -2, size + np.log1p(np.exp(-2 * size)) - math.log(2))
 
 
-@elementwise_op("_Binade", "x", nanoseconds=8, differentiable=False)
-def _binade(x: Array, out: Array | None = None) -> Any:
-    """The largest normal power of 2 up to x, by which x divides exactly; 1 unless x is positive and finite."""
+@elementwise_op("_Binade", "x", attrs={"is_unit": FLAG}, nanoseconds=8, differentiable=False)
+def _binade(x: Array, is_unit: bool, out: Array | None = None) -> Any:
+    """The largest normal power of 2 up to x, by which x divides exactly; 1 unless x is positive and finite.
+
+    If it `is_unit`, it only keeps a norm's squares in range, and any power of 2 that does so would serve.
+    """
     power = np.ldexp(x.dtype.type(0.5), np.frexp(np.maximum(x, np.finfo(x.dtype).tiny))[1])
     return np.where((x > 0) & (x < math.inf), power, 1)
 

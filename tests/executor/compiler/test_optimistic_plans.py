@@ -9,9 +9,11 @@ from random_graphs import smooth_case
 
 from tapewire.executor.compiler import policy
 from tapewire.executor.compiler.native.compilation import compiled
+from tapewire.executor.compiler.passes.stable.stabilizer import Stabilizer
 from tapewire.executor.compiler.routines import plan_for
 from tapewire.executor.compiler.tiers import BACKGROUND, TieredPlan
 from tapewire.executor.ops.notation import op
+from tapewire.executor.runtime.dispatcher import Term
 from tapewire.executor.runtime.kernels import Budget
 
 root_where_positive = with_gradients(lambda x: op("Sum", op("SelectV2", x > 0, op("Sqrt", x), 0)))
@@ -103,3 +105,18 @@ def test_an_attempt_is_given_up_at_a_failed_check():
     plan, misses = hopeful(traced(root_where_positive, x))
     assert plan.attempt([x], [None] * 2, None, Budget(1, 0)) is None and not misses
     np.testing.assert_array_equal(plan.attempt([abs(x)], [None] * 2, None, Budget(1, 0))[1], [0.25, 0.5])
+
+
+@pytest.mark.parametrize(("dtype", "far"), [(np.float32, 1e25), (np.float64, 1e170)])
+def test_a_norm_does_without_its_unit_until_a_size_is_extreme(dtype, far):
+    def weighted_norm(x, weights):
+        stable = Stabilizer(x.dispatcher.backend)
+        x, weights = Term(stable, x.handle), Term(stable, weights.handle)
+        return op("Sqrt", op("Sum", weights * op("Square", x)))
+
+    plan, misses = hopeful(traced(weighted_norm, np.ones(2, dtype), np.ones(2, dtype)))
+    assert "_Binade" not in {name for loop in plan.fused_ops() for name in loop}
+    largest = float(np.finfo(dtype).max)
+    for size, weight, missed in [(1, 1, 0), (0, 1, 0), (far, 1, 1), (1 / far, 1, 2), (100, largest / 64, 3)]:
+        (found,) = run(plan, [np.array([3 * size, 4 * size], dtype), np.full(2, weight, dtype)])
+        assert (found, len(misses)) == (pytest.approx(5 * size * weight**0.5, rel=1e-6, abs=0), missed)

@@ -61,7 +61,7 @@ def norm(x: Expr) -> Any:
     if isinstance(power, Expr) or power not in (0.5, -0.5) or not _is_squares(inside, _DEEPEST):
         return None
     squares = _squares(inside, _DEEPEST)
-    unit = op("_Binade", squares.peak)
+    unit = op("_Binade", squares.peak, is_unit=True)
     length = (op("_NormRoot", squares.over(unit), squares.peak != 0) * unit).opaque(SQUARE, inside)
     return length if power > 0 else 1 / length
 
@@ -133,7 +133,7 @@ def _reduced(x: Expr, inner: _Squares) -> _Squares:
     peak = inner.peak + op("ZerosLike", x.inputs[0])
     if x.name not in RESHAPES:
         peak = op("Max", peak, axis=x.attrs["axis"], keep_dims=True)
-    own = op("_Binade", peak)
+    own = op("_Binade", peak, is_unit=True)
     value, peak, own = x.redone(inner.over(own)), peak.reshape(x.shape), own.reshape(x.shape)
     # Where all vanish the value is 0 in any unit, and its own of 1 could be far above the given one.
     return _Squares(peak, lambda unit: value * op("Square", op("SelectV2", peak == 0, 1, own / unit)))
