@@ -28,7 +28,7 @@ from tapewire.client.optimizers.algorithms import SGD, Adam, AdamW, Momentum
 from tapewire.client.optimizers.clipping import clip_by_global_norm, global_norm
 from tapewire.client.replicas import all_reduce, replicate, shards
 from tapewire.client.tape import Tape
-from tapewire.client.tensor import Tensor, Variable
+from tapewire.client.tensor import Tensor
 from tapewire.client.tracing.control_flow import cond, scan, while_loop
 from tapewire.client.tracing.custom_gradients import custom_gradient
 from tapewire.client.tracing.function import Function
@@ -39,6 +39,7 @@ from tapewire.client.transforms.checkpoints import checkpoint
 from tapewire.client.transforms.custom_tangents import custom_jvp
 from tapewire.client.transforms.derivatives import grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp
 from tapewire.client.transport.retries import NetworkError
+from tapewire.client.variable import Variable
 from tapewire.wire.errors import (
     AbortedError,
     AlreadyExistsError,

@@ -13,7 +13,7 @@ from tapewire.client.dispatch.session import Session
 from tapewire.client.estimation.requests import Model, Options, estimate
 from tapewire.client.replicas import shard
 from tapewire.client.tape import Tape
-from tapewire.client.tensor import Tensor, Variable
+from tapewire.client.tensor import Tensor
 from tapewire.client.tracing.builder import RemoteFunction
 from tapewire.client.tracing.formulas import FormulaFunction
 from tapewire.client.tracing.function import CallArguments, Function
@@ -22,6 +22,7 @@ from tapewire.client.tracing.publishing import publish
 from tapewire.client.tracing.value_and_grad import value_and_grad
 from tapewire.client.trees import leaves_of, map_leaves, rebuild
 from tapewire.client.values import as_array
+from tapewire.client.variable import Variable
 from tapewire.client.warning import warn
 from tapewire.executor.ops.notation import packed
 from tapewire.executor.ops.parallel import require_replicas

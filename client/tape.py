@@ -8,8 +8,9 @@ from typing import Any, Literal, Self, get_args
 from tapewire.client.dispatch.builder import OPAQUE, CallerState, CommandBuilder, TapeLog
 from tapewire.client.dispatch.session import Session
 from tapewire.client.replicas import replicate
-from tapewire.client.tensor import Tensor, Variable
+from tapewire.client.tensor import Tensor
 from tapewire.client.trees import Structure, leaves_of, paired, rebuild
+from tapewire.client.variable import Variable
 from tapewire.executor.ops.connectivity import Entry, explain_null, upstream
 from tapewire.executor.ops.notation import op, packed
 from tapewire.executor.ops.parallel import not_replicated, require_readable

@@ -1,9 +1,8 @@
-"""Tensors and variables, as Python holds them: an id, a dtype and a shape."""
+"""A tensor, as Python holds it: an id, a dtype and a shape."""
 
 import itertools
 import math
 import operator
-import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, Self, cast
@@ -12,8 +11,7 @@ import numpy as np
 
 from tapewire.client.notation import showing, views
 from tapewire.client.notation.conversions import Conversions
-from tapewire.client.notation.indexing import fitted, is_basic, read, write, written
-from tapewire.client.notation.updates import Updates
+from tapewire.client.notation.indexing import fitted, is_basic, read, written
 from tapewire.executor.ops.record import DEVICE
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire.dtypes import FLOAT16, FLOAT32, Array
@@ -41,8 +39,8 @@ class TensorOwner(Protocol):
     def untraced(self) -> AbstractContextManager[None]: ...
     def note_conversion(self, tensor: "Tensor") -> None: ...
     def rebind(self, tensor: "Tensor", new: "Tensor") -> None: ...
-    def variable_from(self, source: "Tensor", name: str | None, trainable: bool, mirrored: bool) -> "Variable": ...
-    def set_trainable(self, variable: "Variable", trainable: bool) -> None: ...
+    def variable_from(self, source: "Tensor", name: str | None, trainable: bool, mirrored: bool) -> "Tensor": ...
+    def set_trainable(self, variable: Any, trainable: bool) -> None: ...
 
 
 def _augmented(combine: Callable[[Any, Any], Any]) -> Any:
@@ -53,7 +51,7 @@ def _augmented(combine: Callable[[Any, Any], Any]) -> Any:
         if self._view is None or not self._view.in_place:
             return result
         base = self._base()
-        if isinstance(base, Assignable) or not base._owned or base._builder is not result._builder:
+        if base._is_assignable or not base._owned or base._builder is not result._builder:
             return result
         if result.shape != self.shape:
             raise InvalidArgumentError(f"the result has shape {result.shape}, but is written into {self.shape}.")
@@ -71,6 +69,7 @@ class Tensor(Conversions):
     """
 
     __slots__ = ("__weakref__", "_builder", "_key", "_owned", "_session", "_value", "_view", "id")
+    _is_assignable = False
 
     def __init__(self, session: TensorOwner, builder: Any, name: str, spec: Spec, owned: bool = True) -> None:
         self.id = name
@@ -88,7 +87,7 @@ class Tensor(Conversions):
     def __del__(self) -> None:
         batch = self._session.batch
         if self._owned and self._builder is batch:
-            if self._spec.large or type(self) in _VARIABLES:
+            if self._spec.large or self._is_assignable:
                 batch.dropped.append(self.id)
             else:
                 batch.dropped_small.append(self.id)
@@ -152,7 +151,7 @@ class Tensor(Conversions):
         return self if self._view is None else cast(Tensor, self._view.lineage()[0].tensor())
 
     def _become(self, new: "Tensor") -> None:
-        if isinstance(self._base(), Assignable):
+        if self._base()._is_assignable:
             raise InvalidArgumentError(
                 "this tensor is a snapshot of a variable, which a write to it would not reach; write v[i, j] = ... "
                 "and not v[i][j] = ..., or take a .copy() first."
@@ -266,88 +265,3 @@ def kind_of(value: Any) -> type[Tensor]:
     if not 65504 < abs(value) < math.inf:
         return WeakTensor
     return _LargeWeakTensor if abs(value) < 3.4e38 else Tensor
-
-
-class VariableSlice(Tensor):
-    """`v[index]`: that part's value as of then, through which the same part of the variable can be assigned."""
-
-    __slots__ = ("_index", "_variable")
-
-    def __init__(self, part: Tensor, variable: "Assignable", index: Any) -> None:
-        """It takes the place of `part`."""
-        super().__init__(part._session, part._builder, part.id, part._spec, owned=False)
-        self._swap(part)
-        if part._view is not None:
-            self._view, part._view.tensor = part._view, weakref.ref(self)
-        # A snapshot must not keep the variable alive.
-        self._variable, self._index = weakref.ref(variable), index
-
-    def _write(self, value: Any, how: str) -> None:
-        if (variable := self._variable()) is not None:
-            write(variable, self._index, value, how)
-
-    def assign(self, value: Any) -> None:
-        self._write(value, "set")
-
-    def assign_add(self, value: Any) -> None:
-        self._write(value, "add")
-
-    def assign_sub(self, value: Any) -> None:
-        self._write(value, "subtract")
-
-
-class _MirroredSlice(VariableSlice, Mirrored):
-    __slots__ = ()
-
-
-class Assignable(Updates, Tensor):
-    """What can be updated: all of it, or a part, as by `v[i] = x` and `v[i].assign(x)`."""
-
-    __slots__ = ()
-
-    def __getitem__(self, index: Any) -> Self:
-        part = super().__getitem__(index)
-        return cast(Self, (_MirroredSlice if isinstance(part, Mirrored) else VariableSlice)(part, self, index))
-
-    def __iter__(self) -> Any:
-        return iter(+self)
-
-
-class Variable(Assignable):
-    """A tensor that can be assigned. An op reads the value that it has when the op is issued.
-
-    Every augmented assignment updates it in place. `mirrored` says whether all replicas read its one value.
-    """
-
-    __slots__ = ("_trainable",)
-    mirrored = False
-
-    def __init__(self, session: TensorOwner, builder: Any, name: str, spec: Spec, owned: bool, trainable: bool) -> None:
-        super().__init__(session, builder, name, spec, owned)
-        self._trainable = trainable
-        if trainable and spec.is_float:  # tapes watch a negative key unasked
-            self._key = -self._key
-
-    @property
-    def trainable(self) -> bool:
-        """Whether tapes watch it unasked. Setting it also reaches the functions that have been traced."""
-        return self._trainable
-
-    @trainable.setter
-    def trainable(self, trainable: bool) -> None:
-        if bool(trainable) != self._trainable:
-            self._session.set_trainable(self, bool(trainable))
-
-    def __deepcopy__(self, memo: object) -> "Tensor":
-        return self._session.variable_from(self, None, self.trainable, self.mirrored)
-
-    def _remember(self, array: Array) -> None:
-        """A function call may change a variable unseen, so its value is never known."""
-
-
-class MirroredVariable(Variable):
-    __slots__ = ()
-    mirrored = True
-
-
-_VARIABLES = (Variable, MirroredVariable)

@@ -8,8 +8,9 @@ from tapewire.client.array_api.dtypes import astype, checked_dtype, require_devi
 from tapewire.client.array_api.table import named, part
 from tapewire.client.dispatch.current import KnownSize
 from tapewire.client.dispatch.session import Session
-from tapewire.client.tensor import Assignable, Tensor
+from tapewire.client.tensor import Tensor
 from tapewire.client.values import as_array
+from tapewire.client.variable import Assignable
 from tapewire.executor.ops.notation import first_tensor, op, packed
 from tapewire.library import making, shapes
 from tapewire.library.arrays import axes

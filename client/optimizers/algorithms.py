@@ -11,8 +11,9 @@ from tapewire.client.optimizers.hyperparameters import Hyperparameter, Settable
 from tapewire.client.optimizers.schedules import Schedule
 from tapewire.client.optimizers.state import InitialValue, OptimizerState
 from tapewire.client.replicas import shards
-from tapewire.client.tensor import Tensor, Variable
+from tapewire.client.tensor import Tensor
 from tapewire.client.trees import leaves_of, paired
+from tapewire.client.variable import Variable
 from tapewire.executor.ops.binding import bind
 from tapewire.executor.ops.notation import op
 from tapewire.wire.dtypes import FLOAT64

@@ -5,8 +5,9 @@ from typing import Any
 
 from tapewire.client.dispatch.builder import CommandBuilder
 from tapewire.client.dispatch.session import Session
-from tapewire.client.tensor import Tensor, Variable
+from tapewire.client.tensor import Tensor
 from tapewire.client.tracing.builder import FunctionBuilder
+from tapewire.client.variable import Variable
 from tapewire.wire.dtypes import DType
 from tapewire.wire.errors import InvalidArgumentError
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tapewire.client.dispatch.current import session_of
-from tapewire.client.tensor import Tensor, Variable
+from tapewire.client.tensor import Tensor
+from tapewire.client.variable import Variable
 from tapewire.wire import commands
 
 # It leaves room in an id for the name of each part of the state.

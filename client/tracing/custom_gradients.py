@@ -8,10 +8,11 @@ from typing import Any, cast
 import numpy as np
 
 from tapewire.client.dispatch.current import session_of
-from tapewire.client.tensor import Tensor, Variable
+from tapewire.client.tensor import Tensor
 from tapewire.client.tracing.builder import RemoteFunction, TraceResult, issue_call, lifted_by
 from tapewire.client.tracing.readable import ReadableBuilder
 from tapewire.client.trees import Structure, TreeDef, leaves_of, map_leaves, paired, rebuild
+from tapewire.client.variable import Variable
 from tapewire.executor.ops.connectivity import upstream
 from tapewire.executor.ops.notation import op
 from tapewire.wire.errors import InvalidArgumentError

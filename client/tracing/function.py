@@ -10,10 +10,11 @@ import numpy as np
 from cachetools import FIFOCache
 
 from tapewire.client.dispatch.session import Session
-from tapewire.client.tensor import Tensor, Variable, kind_of
+from tapewire.client.tensor import Tensor, kind_of
 from tapewire.client.tracing.builder import FunctionBuilder, RemoteFunction, TraceResult, issue_call, lifted_by
 from tapewire.client.trees import Structure, flatten, rebuild
 from tapewire.client.values import as_array
+from tapewire.client.variable import Variable
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire.errors import InvalidArgumentError
 

@@ -9,10 +9,11 @@ import httpx
 import msgspec
 
 from tapewire.client.dispatch.session import Session
-from tapewire.client.tensor import Tensor, Variable, WeakTensor
+from tapewire.client.tensor import Tensor, WeakTensor
 from tapewire.client.tracing.builder import RemoteFunction, issue_call
 from tapewire.client.tracing.sketches import Argument, ResultSpecs, Sketch, SketchHost, known
 from tapewire.client.values import as_array
+from tapewire.client.variable import Variable
 from tapewire.executor.ops.control import check_arguments
 from tapewire.executor.ops.notation import packed
 from tapewire.executor.ops.spec import spec

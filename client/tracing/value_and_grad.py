@@ -11,10 +11,11 @@ import numpy as np
 from tapewire.client.dispatch.current import session_of
 from tapewire.client.dispatch.session import Session
 from tapewire.client.tape import Tape
-from tapewire.client.tensor import Assignable, Tensor, Variable
+from tapewire.client.tensor import Tensor
 from tapewire.client.tracing.function import Function
 from tapewire.client.trees import leaves_of, map_leaves, rebuild
 from tapewire.client.values import as_array
+from tapewire.client.variable import Assignable, Variable
 from tapewire.client.warning import warn
 from tapewire.executor.ops.record import OPS
 from tapewire.wire.errors import InvalidArgumentError

@@ -1,13 +1,16 @@
-"""The ways to update a variable: all of it, or a part."""
+"""Variables, and the ways to update one: all of it, or a part."""
 
 import operator
+import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from tapewire.client.notation.indexing import coordinates, write
-from tapewire.executor.ops.notation import Operand
+from tapewire.client.tensor import Mirrored, Tensor, TensorOwner
+from tapewire.executor.ops.spec import Spec
+from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import InvalidArgumentError
 
 
@@ -17,7 +20,7 @@ def _untyped(value: Any) -> Any:
 
 
 def _in_place(combine: Callable[[Any, Any], Any]) -> Any:
-    def update(self: "Updates", other: Any) -> "Updates":
+    def update(self: "Assignable", other: Any) -> "Assignable":
         value = combine(self, _untyped(other))
         if value.shape != self.shape:
             raise InvalidArgumentError(f"the result has shape {value.shape}, but the variable has {self.shape}.")
@@ -27,10 +30,50 @@ def _in_place(combine: Callable[[Any, Any], Any]) -> Any:
     return update
 
 
-class Updates(Operand):
-    """The methods of what can be updated. Every augmented assignment does so, in place."""
+class VariableSlice(Tensor):
+    """`v[index]`: that part's value as of then, through which the same part of the variable can be assigned."""
+
+    __slots__ = ("_index", "_variable")
+
+    def __init__(self, part: Tensor, variable: "Assignable", index: Any) -> None:
+        """It takes the place of `part`."""
+        super().__init__(part._session, part._builder, part.id, part._spec, owned=False)
+        self._swap(part)
+        if part._view is not None:
+            self._view, part._view.tensor = part._view, weakref.ref(self)
+        # A snapshot must not keep the variable alive.
+        self._variable, self._index = weakref.ref(variable), index
+
+    def _write(self, value: Any, how: str) -> None:
+        if (variable := self._variable()) is not None:
+            write(variable, self._index, value, how)
+
+    def assign(self, value: Any) -> None:
+        self._write(value, "set")
+
+    def assign_add(self, value: Any) -> None:
+        self._write(value, "add")
+
+    def assign_sub(self, value: Any) -> None:
+        self._write(value, "subtract")
+
+
+class _MirroredSlice(VariableSlice, Mirrored):
+    __slots__ = ()
+
+
+class Assignable(Tensor):
+    """What can be updated: all of it, or a part, as by `v[i] = x` and `v[i].assign(x)`."""
 
     __slots__ = ()
+    _is_assignable = True
+
+    def __getitem__(self, index: Any) -> Self:
+        part = super().__getitem__(index)
+        return cast(Self, (_MirroredSlice if isinstance(part, Mirrored) else VariableSlice)(part, self, index))
+
+    def __iter__(self) -> Any:
+        return iter(+self)
 
     def assign(self, value: Any) -> None:
         """Sets the variable to `value`, which is broadcast to its shape."""
@@ -114,3 +157,40 @@ class Updates(Operand):
     __ixor__ = _in_place(operator.xor)
     __ilshift__ = _in_place(operator.lshift)
     __irshift__ = _in_place(operator.rshift)
+
+
+class Variable(Assignable):
+    """A tensor that can be assigned. An op reads the value that it has when the op is issued.
+
+    Every augmented assignment updates it in place. `mirrored` says whether all replicas read its one value.
+    """
+
+    __slots__ = ("_trainable",)
+    mirrored = False
+
+    def __init__(self, session: TensorOwner, builder: Any, name: str, spec: Spec, owned: bool, trainable: bool) -> None:
+        super().__init__(session, builder, name, spec, owned)
+        self._trainable = trainable
+        if trainable and spec.is_float:  # tapes watch a negative key unasked
+            self._key = -self._key
+
+    @property
+    def trainable(self) -> bool:
+        """Whether tapes watch it unasked. Setting it also reaches the functions that have been traced."""
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        if bool(trainable) != self._trainable:
+            self._session.set_trainable(self, bool(trainable))
+
+    def __deepcopy__(self, memo: object) -> "Tensor":
+        return self._session.variable_from(self, None, self.trainable, self.mirrored)
+
+    def _remember(self, array: Array) -> None:
+        """A function call may change a variable unseen, so its value is never known."""
+
+
+class MirroredVariable(Variable):
+    __slots__ = ()
+    mirrored = True
