@@ -159,10 +159,8 @@ def _cost(bound: BoundOp, per_unfolded: float = 0.7) -> float:
 
 def _temporaries(bound: BoundOp) -> float:
     """A block's product is as large as the tensor if its windows are small and its channels many."""
-    found = geometry(bound)
-    spread = found.rows.span * found.columns.span * max(found.images.shape[3], found.maps.shape[3])
-    spread *= 16 * (max(bound.attrs["dilations"]) > 1 or found.groups > 1)
-    return 32 * found.filters.size + spread + copies(3 if found.filters.dtype == FLOAT16 else 1)(bound)
+    filters = geometry(bound).filters
+    return 32 * filters.size + copies(3 if filters.dtype == FLOAT16 else 1)(bound)
 
 
 _MOVES = {"strides": SPATIAL.optional(1), **PADDINGS, "dilations": SPATIAL.optional(1)}

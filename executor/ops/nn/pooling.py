@@ -8,16 +8,7 @@ import numpy as np
 from tapewire.executor.ops import attrs
 from tapewire.executor.ops.families import on_kernels
 from tapewire.executor.ops.math.reductions import accumulator, value_range
-from tapewire.executor.ops.nn.windows import (
-    PADDINGS,
-    SPATIAL,
-    Sweep,
-    WindowBlock,
-    blocks,
-    by_images,
-    sweeps,
-    window_temporaries,
-)
+from tapewire.executor.ops.nn.windows import PADDINGS, SPATIAL, Sweep, WindowBlock, blocks, by_images, sweeps
 from tapewire.executor.ops.record import BoundOp, Kernel, define, fractions, numbers
 from tapewire.executor.ops.shapes import like_input, of_shape, require_rank
 from tapewire.executor.ops.spec import Spec
@@ -82,7 +73,8 @@ def _window_op(
         images = images_of(bound)
         moves = _sweeps(bound, images)
         finds_nan = images.size if "pooled" in names else 0
-        return window_temporaries(images.shape[3], *moves) + finds_nan + 32 * max(sweep.steps for sweep in moves)
+        one_window = images.shape[3] * math.prod(sweep.window for sweep in moves)  # it may be past a block's usual size
+        return 32 * (one_window + max(sweep.steps for sweep in moves)) + finds_nan
 
     fields = {"attrs": _MOVES, "temporaries": temporaries, **fields}
     define(name, doc, inputs, infer, make, cost=cost, split=by_images(*range(len(names))), **fields)

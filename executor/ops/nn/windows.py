@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -80,6 +79,26 @@ class Sweep(NamedTuple):
         last = max(min(start + length, self.size), first)
         return slice(first, last), slice(first - start, last - start), length
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether it skips pixels, within a window or between two."""
+        return self.dilation > 1 or self.stride > self.window
+
+    def lines(self, steps: slice) -> list[tuple[slice, slice, slice]]:
+        """(taps, steps from the first of these, pixels) that cover what they read. Each has one tap, or one step."""
+        start, count = steps.start * self.stride - self.before, steps.stop - steps.start
+        if self.window <= count:
+            found = (_within(self.size, start + i * self.dilation, self.stride, count) for i in range(self.window))
+            return [(slice(i, i + 1), *line) for i, line in enumerate(found) if line]
+        found = (_within(self.size, start + i * self.stride, self.dilation, self.window) for i in range(count))
+        return [(line[0], slice(i, i + 1), line[1]) for i, line in enumerate(found) if line]
+
+
+def _within(size: int, start: int, step: int, count: int) -> tuple[slice, slice] | None:
+    """Which of `count` evenly spaced positions lie in an axis of this size, and where."""
+    first, last = max(-(start // step), 0), min(-((start - size) // step), count)
+    return (slice(first, last), slice(start + first * step, start + last * step, step)) if first < last else None
+
 
 def sweeps(image: Shape, window: Sequence[int], moves: Mapping[str, Any]) -> tuple[Sweep, Sweep]:
     """`moves` are the op's attributes."""
@@ -115,7 +134,7 @@ class WindowBlock(NamedTuple):
     columns: Sweep
 
     def windows(self, images: Array, padding: Any = 0) -> Array:
-        """A view, for reading."""
+        """For reading: it may be a view."""
         source, inside, span = self._placed(images)
         if source.shape == span:
             return self._unfolded(np.ascontiguousarray(source))
@@ -141,18 +160,39 @@ class WindowBlock(NamedTuple):
         part = images[self.place[0], rows, columns]
         return part, (_ALL, inner_rows, inner_columns), (len(part), height, width, images.shape[3])
 
+    def _shape(self, images: Array) -> Shape:
+        return (self.rows.window, self.columns.window, *(cut.stop - cut.start for cut in self.place), images.shape[3])
+
     def _unfolded(self, padded: Array) -> Array:
         n, h, w, c = padded.strides
-        steps = [cut.stop - cut.start for cut in self.place[1:]]
-        shape = (self.rows.window, self.columns.window, len(padded), *steps, padded.shape[3])
-        rows, columns = self.rows, self.columns
-        strides = (h * rows.dilation, w * columns.dilation, n, h * rows.stride, w * columns.stride, c)
-        return np.ndarray(shape, padded.dtype, padded, 0, strides)
+        strides = (h, w, n, h * self.rows.stride, w * self.columns.stride, c)
+        return np.ndarray(self._shape(padded), padded.dtype, padded, 0, strides)
+
+
+class _BlockWithGaps(WindowBlock):
+    """Its padded span could be of any size, so it copies only the pixels that it reads."""
+
+    def windows(self, images: Array, padding: Any = 0) -> Array:
+        windows = np.full(self._shape(images), padding, images.dtype)
+        for part, pixels in self._paired(windows, images):
+            part[...] = pixels
+        return windows
+
+    def add_windows(self, images: Array, values: Array) -> None:
+        for part, pixels in self._paired(values, images):
+            pixels += part
+
+    def _paired(self, windows: Array, images: Array) -> Iterator[tuple[Array, Array]]:
+        """Views of the windows, and of the pixels that they stand for."""
+        lines = itertools.product(self.rows.lines(self.place[1]), self.columns.lines(self.place[2]))
+        for (i, h, rows), (j, w, columns) in lines:
+            part = windows[i, j, :, h, w].transpose(2, 0, 3, 1, 4, 5)
+            yield part, images[self.place[0], rows, columns].reshape(part.shape)
 
 
 def _apart(sweep: Sweep, windows: Array, axis: int) -> list[tuple[slice, slice]]:
     """(taps, steps) that cover an axis, in few pieces, none of which holds a pixel twice."""
-    steps, taps = windows.shape[3 + axis], sweep.stride // math.gcd(sweep.stride, sweep.dilation)
+    steps, taps = windows.shape[3 + axis], sweep.stride
     if -(-sweep.window // taps) <= steps:
         return [(slice(tap, tap + taps), _ALL) for tap in range(0, sweep.window, taps)]
     return [(_ALL, slice(step, step + 1)) for step in range(steps)]
@@ -160,14 +200,10 @@ def _apart(sweep: Sweep, windows: Array, axis: int) -> list[tuple[slice, slice]]
 
 def blocks(count: int, channels: int, rows: Sweep, columns: Sweep) -> Iterator[WindowBlock]:
     """Blocks that cover the result for `count` images, each of one window at least."""
-    per_window = max(rows.span, rows.stride) * max(columns.span, columns.stride) * channels
+    per_window = rows.window * columns.window * channels
     places = tiles((count, rows.steps, columns.steps), _BLOCK_ELEMENTS // max(per_window, 1))
-    return (WindowBlock(place, rows, columns) for place in places)
-
-
-def window_temporaries(channels: int, rows: Sweep, columns: Sweep) -> float:
-    """For a window so large that a block of one is past the usual size."""
-    return 32 * channels * max(rows.window, rows.stride) * max(columns.window, columns.stride)
+    kind = _BlockWithGaps if rows.has_gaps or columns.has_gaps else WindowBlock
+    return (kind(place, rows, columns) for place in places)
 
 
 def by_images(*batched: int) -> Callable[[BoundOp, Sequence[Array], Array, int], list[Part]]:

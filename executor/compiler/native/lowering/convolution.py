@@ -1,4 +1,4 @@
-"""Lowering rules of Conv2D and its adjoints. The windows are a view of the padded images, and are never copied.
+"""Lowering rules of Conv2D and its adjoints. The windows are a view of the padded images.
 
 The labels are n, h, w for the batch, rows and columns; i, j for the taps; g, c, o for the group, channel and output.
 """
@@ -20,7 +20,7 @@ from tapewire.executor.ops.record import BoundOp
 # With fewer columns than this, vectors are better laid along the groups.
 _FEW_COLUMNS = 4
 _MOST_PHASES = 16
-# The kernel pads a block at a time, and so takes the cases whose padding dwarfs their images.
+# The kernel stores little padding, and so takes the cases whose padding dwarfs their images.
 _MOST_PADDED = 16
 
 
@@ -30,7 +30,8 @@ def _reach(sweep: Sweep) -> int:
 
 def _suits(found: Geometry) -> bool:
     plane = max(math.prod(x.shape[1:3]) for x in (found.images, found.maps))
-    return found.maps.dtype.kind == "f" and _reach(found.rows) * _reach(found.columns) <= _MOST_PADDED * (plane + 16)
+    padded_plane = math.prod(max(_reach(sweep), sweep.before) for sweep in (found.rows, found.columns))
+    return found.maps.dtype.kind == "f" and padded_plane <= _MOST_PADDED * (plane + 16)
 
 
 def _windows(b: Builder, images: LazyTensor, rows: Sweep, columns: Sweep, groups: int) -> Labelled:
@@ -78,7 +79,7 @@ class _Phase(NamedTuple):
     """Every stride-th pixel along an axis. The same few taps reach them all, so they are a convolution of the maps."""
 
     pixels: range
-    # Last to first. None if no tap reaches these pixels.
+    # Last to first. Empty if no tap reaches these pixels.
     taps: range
     sweep: Sweep
 
