@@ -1,7 +1,7 @@
 """Masks through matrix products, Einsum and convolutions.
 
 An infinity or a NaN in one operand spoils a whole row of the result, and a product adds rows up. So where a row of
-the result is masked, the operand's row is cleaned before the rule multiplies by it.
+the result is masked, the operand's row is cleaned before the rule multiplies by it, and so is that row's gradient.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -117,8 +117,16 @@ class Contraction(Pattern):
         rows = [projected(reached, labels.result, axes) for axes in labels.inputs]
         others = (j for j in range(len(rows)) if any(i != j for i in step.moving))
         for i, value in step.partials([g], {j: masked(step.recorded_input(j), rows[j]) for j in others}):
-            mask = self._mask(step, i, reached, rows[i]) if step.upstream[i] else True
+            mask = self._mask(step, i, reached, rows[i]) if step.upstream[i] else self._own_mask(step, i, rows[i])
             yield Contribution(i, masked(value, mask), mask)
+
+    def _own_mask(self, step: PathStep, i: int, rows: Mask) -> Mask:
+        """For an input whose mask no one else reads. Its masked rows still meet the infinities of another operand.
+
+        A network's activations have only slopes behind them, and are not worth a pass over each weight's gradient.
+        """
+        hazards = {step.upstream.get(j) for j in range(len(step.bound.inputs)) if j != i}
+        return rows if isinstance(rows, Term) and rows.size > 1 and hazards - {Hazard.SLOPE} else True
 
     def _mask(self, step: PathStep, i: int, reached: Mask, rows: Mask) -> Mask:
         labels, hiding = self.labels(step.bound), self.hiding(step, i)

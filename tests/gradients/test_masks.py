@@ -272,3 +272,11 @@ def test_a_matrix_that_many_solves_share_gets_each_reached_gradient_once(blockin
     found = tw.grad(lambda a: tw.sum(tw.solve(a, sides)[:2]))(blocking.tensor(matrix))
     expected = -np.outer(np.linalg.solve(matrix.T, np.ones(50)), np.linalg.solve(matrix, sides[0] + sides[1]))
     np.testing.assert_allclose(found.numpy(), expected, 1e-9, 1e-14)
+
+
+def test_a_masked_row_of_a_product_gets_nothing_from_an_infinite_factor(either_tier):
+    matrix, vector = either_tier.tensor(np.ones((2, 2))), np.array([inf, 1])
+    for product in (lambda n: n @ vector, lambda n: vector @ n.T, lambda n: tw.einsum("ij,j->i", n, vector)):
+        gradient = tw.grad(lambda n, product=product: product(n)[0])
+        for function in (gradient, either_tier.function(gradient)):
+            assert function(matrix).numpy().tolist() == [[inf, 1], [0, 0]]
