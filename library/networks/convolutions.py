@@ -172,11 +172,11 @@ def conv_transpose(
     full = [(size - 1) * axis.stride + axis.span for size, axis in zip(given, axes, strict=True)]
     sizes = enlarged if is_same else [size - axis.before - axis.after for size, axis in zip(full, axes, strict=True)]
     sizes = list(map(operator.add, sizes, _for_each_axis(output_padding, "output_padding", len(axes), 0)))
-    if min(*sizes, *given) < 1:
-        raise InvalidArgumentError(f"with x of shape {list(x.shape)} and this padding, the result would be empty.")
     # What the windows do not reach is zeros, which are added last.
-    reached = [max(min(size, whole - axis.before), 0) for size, whole, axis in zip(sizes, full, axes, strict=True)]
-    axes = [a._replace(after=max(whole - a.before - n, 0)) for a, whole, n in zip(axes, full, reached, strict=True)]
+    reached = [min(size, whole - axis.before) for size, whole, axis in zip(sizes, full, axes, strict=True)]
+    if min(*reached, *given) < 1:
+        raise InvalidArgumentError(f"with x of shape {list(x.shape)}, this padding would cut off the whole result.")
+    axes = [a._replace(after=whole - a.before - n) for a, whole, n in zip(axes, full, reached, strict=True)]
     images = _as_images(x)
     shape = [len(images), *[1, *reached][-2:], kernel.shape[-2] * count]
 

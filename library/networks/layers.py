@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tapewire.executor.ops.notation import Operand, op
+from tapewire.executor.ops.notation import Operand, constant, op, packed
 from tapewire.library.elementary import ndtr
 from tapewire.library.operands import (
     Axes,
@@ -22,13 +22,18 @@ from tapewire.library.operands import (
     require_rank,
     select,
     tensor,
-    tensors,
 )
 from tapewire.library.registry import subject
+from tapewire.library.static import static
 from tapewire.wire.dtypes import FLOAT16, FLOAT32
 from tapewire.wire.errors import InvalidArgumentError
 
 networks = subject("Networks")
+
+
+def _for_squares(x: Any) -> Any:
+    """Those of float16 would overflow."""
+    return as_dtype(x, FLOAT32) if x.dtype == FLOAT16 else x
 
 
 @networks
@@ -36,7 +41,8 @@ def gelu(x: Any, approximate: bool = False) -> Any:
     """x times the normal distribution function of x, or with `approximate` the usual tanh form of that."""
     x = real(x)
     if flag(approximate, "approximate"):  # (1 + tanh(z)) / 2 is sigmoid(2 z), which does not cancel
-        return x * op("Sigmoid", x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
+        wide = _for_squares(x)
+        return x * as_dtype(op("Sigmoid", wide * (wide * wide * 0.044715 + 1) * math.sqrt(8 / math.pi)), x.dtype)
     return x * ndtr(x)
 
 
@@ -48,8 +54,8 @@ def silu(x: Any) -> Any:
 
 
 def _spread(x: Any, axes: list[int]) -> tuple[Any, Any, Any]:
-    """The mean, x less that, and the variance. The squares of float16 would overflow."""
-    x = as_dtype(x, FLOAT32) if x.dtype == FLOAT16 else x
+    """The mean, x less that, and the variance."""
+    x = _for_squares(x)
     mean = op("Mean", x, axis=axes, keep_dims=True)
     centred = x - mean
     return mean, centred, op("Mean", op("Square", centred), axis=axes, keep_dims=True)
@@ -117,7 +123,8 @@ def attention(query: Any, key: Any, value: Any, mask: Any = None, causal: bool =
     seen = offsets(scores, *scores.shape[-2:]) <= 0 if flag(causal, "causal") else None
     if mask is None:
         return op("Softmax", scores if seen is None else select(seen, scores, -math.inf)) @ value
-    mask = mask if isinstance(mask, Operand) else tensors(query, mask)[1]
+    if not isinstance(mask := packed(mask), Operand):  # beside the query, a list of bools would become floats
+        mask = constant(query, "Identity", static(mask, "the mask"))
     if mask.dtype.kind not in "bf":
         raise InvalidArgumentError(f"the mask is {mask.dtype}, but must be bools, as `mask == 1` is, or floats to add.")
     if mask.dtype.kind == "f":

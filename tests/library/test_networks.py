@@ -48,6 +48,23 @@ def test_a_convolution_and_its_transpose(blocking, shape, window, stride, sides,
         close((back * probe).sum(), (correlated(probe, kernel, *moves) * seed.numpy()).sum())
 
 
+def test_the_gaps_in_and_between_windows_take_no_memory(either_tier):
+    x, kernel, far = normal(1, 3, 2, 2), normal(3, 3, 2, 1), 2**61
+    for moves, taps in [((1, "SAME", far), kernel), ((1, far, far), kernel), ((1, 0, far), kernel[1:2, 1:2])]:
+        maps, pull = tw.vjp(lambda x, k, moves=moves: tw.conv(x, k, *moves), either_tier.tensor(x), taps)
+        close(maps.numpy(), x @ kernel[1, 1])
+        by_x, by_kernel = either_tier.read(pull(maps))
+        close(by_x, x @ kernel[1, 1] @ kernel[1, 1].T)
+        close(by_kernel.sum((0, 1)), np.einsum("nhwc,nhwo->co", x, x @ kernel[1, 1]))
+    strided = either_tier.function(lambda x: tw.conv(x, kernel[:1, :1], far, far))(x).numpy()
+    close(strided[0, ..., 0], np.diag([0, x[0, 0, 0] @ kernel[0, 0, :, 0], 0]))
+
+
+def test_gelu_of_float16_has_a_slope_in_its_tails(blocking):
+    x = blocking.tensor(np.float16([-300, 300]))
+    assert tw.grad(lambda x: tw.sum(tw.gelu(x, approximate=True)))(x).numpy().tolist() == [0, 1]
+
+
 @pytest.mark.parametrize("taps", [1, 3, 4])
 def test_same_padding_divides_and_multiplies_the_size(blocking, taps):
     x, kernel = blocking.tensor(normal(1, 6, 2)), normal(taps, 2, 2)
@@ -107,6 +124,7 @@ def test_attention_with_each_kind_of_mask(blocking):
     close(tw.attention(query, k, v).numpy(), expected(True))
     close(tw.attention(query, k, v, causal=True).numpy(), expected(causal))
     close(tw.attention(query, k, v, seen, causal=True).numpy(), expected(seen & causal))
+    close(tw.attention(query, k, v, seen.tolist()).numpy(), expected(seen))
     close(tw.attention(query, k, v, bias).numpy(), expected(True, bias))
     for mask in (seen, bias):
         slope = tw.grad(lambda q, mask=mask: tw.sum(tw.attention(q, k, v, mask)))(query).numpy()
@@ -152,7 +170,7 @@ def test_layers_in_a_formula(http):
         ("conv(x, ones((9, 4, 1)))", "does not fit"),
         ("conv(x, ones((2, 4, 1)), padding='full')", "SAME"),
         ("conv(x, ones((2, 4, 1)), stride=[1, 1])", "stride"),
-        ("conv_transpose(x, ones((2, 1, 4)), padding=9)", "empty"),
+        ("conv_transpose(x, ones((2, 1, 4)), padding=9)", "whole result"),
         ("batch_norm(x, mean=x[0, 0], variance=x[0, 0], momentum=0.1)", "variables"),
         ("top_k(x, 5)[0]", "only 4"),
     ],
