@@ -60,14 +60,13 @@ from tapewire.wire.errors import (
 from tapewire.wire.replies import Progress
 
 __all__ = [
-    "SGD", "AbortedError", "Adam", "AlreadyExistsError", "CancelledError", "Context", "DataLossError",
-    "DeadlineExceededError", "Estimates", "FailedPreconditionError", "Function", "InternalError",
-    "InvalidArgumentError", "Momentum", "NetworkError", "NotFoundError", "OnnxFunction",
-    "PermissionDeniedError", "Posterior",
-    "Progress", "ResourceExhaustedError", "Tape", "TapewireError", "Tensor", "UnauthenticatedError", "UnavailableError",
-    "UnimplementedError", "Variable", "all_reduce", "checkpoint", "cond", "connect", "connect_blocking",
-    "custom_gradient", "custom_jvp", "dropout", "grad", "hessian", "integrate", "jacfwd", "jacrev", "jvp", "minimize",
-    "ode", "ops", "replicate", "root", "scan", "shards", "value_and_grad", "vjp", "vmap", "while_loop",
+    "SGD", "AbortedError", "Adam", "AdamW", "AlreadyExistsError", "BlockingContext", "CancelledError", "Context",
+    "DataLossError", "DeadlineExceededError", "Estimates", "FailedPreconditionError", "Function", "InternalError",
+    "InvalidArgumentError", "Momentum", "NetworkError", "NotFoundError", "OnnxFunction", "PermissionDeniedError",
+    "Posterior", "Progress", "ResourceExhaustedError", "Tape", "TapewireError", "Tensor", "UnauthenticatedError",
+    "UnavailableError", "UnimplementedError", "Variable", "all_reduce", "checkpoint", "clip_by_global_norm", "cond",
+    "connect", "connect_blocking", "custom_gradient", "custom_jvp", "dropout", "global_norm", "grad", "hessian",
+    "integrate", "jacfwd", "jacrev", "jvp", "minimize", "ode", "ops", "replicate", "root", "scan", "schedules",
+    "shards", "value_and_grad", "vjp", "vmap", "while_loop",
 ]  # fmt: skip
-__all__ += ["AdamW", "BlockingContext", "clip_by_global_norm", "global_norm", "schedules"]
 __all__ += functions.__all__

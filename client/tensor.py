@@ -11,7 +11,7 @@ import numpy as np
 
 from tapewire.client.notation import showing, views
 from tapewire.client.notation.conversions import Conversions
-from tapewire.client.notation.indexing import fitted, is_basic, read, written
+from tapewire.client.notation.indexing import fitted, read, written
 from tapewire.executor.ops.record import DEVICE
 from tapewire.executor.ops.spec import Spec
 from tapewire.wire.dtypes import FLOAT16, FLOAT32, Array
@@ -23,7 +23,7 @@ _new_key = itertools.count(1).__next__
 _first = operator.itemgetter(0)
 
 
-class TensorOwner(Protocol):
+class TensorOwner(views.Writer, Protocol):
     """What a tensor needs of the `Session` that made it."""
 
     # The connection's `BatchBuilder`, which releases dropped ids; and its portal, if the connection blocks.
@@ -34,11 +34,15 @@ class TensorOwner(Protocol):
 
     @property
     def tracing(self) -> bool: ...
+    @property
+    def current_builder(self) -> Any: ...
+    @property
+    def can_wait(self) -> bool: ...
     def issue(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any: ...
     def read(self, tensors: Sequence["Tensor"], timeout_s: float | None, then: Callable[[list[Array]], Any]) -> Any: ...
     def untraced(self) -> AbstractContextManager[None]: ...
     def note_conversion(self, tensor: "Tensor") -> None: ...
-    def rebind(self, tensor: "Tensor", new: "Tensor") -> None: ...
+    def operand(self, x: Any) -> Any: ...
     def variable_from(self, source: "Tensor", name: str | None, trainable: bool, mirrored: bool) -> "Tensor": ...
     def set_trainable(self, variable: Any, trainable: bool) -> None: ...
 
@@ -47,15 +51,15 @@ def _augmented(combine: Callable[[Any, Any], Any]) -> Any:
     """`x += y` is `x = x + y`. Code for the array API may count on NumPy's meaning, so what that made is written to."""
 
     def update(self: "Tensor", other: Any) -> Any:
-        result = combine(self, other)
-        if self._view is None or not self._view.in_place:
-            return result
-        base = self._base()
-        if base._is_assignable or not base._owned or base._builder is not result._builder:
-            return result
-        if result.shape != self.shape:
-            raise InvalidArgumentError(f"the result has shape {result.shape}, but is written into {self.shape}.")
-        self._become(fitted(self, result))
+        if self._view is None or not self._view.in_place or self._why_unwritable():
+            return combine(self, other)
+
+        def change(now: "Tensor") -> Any:
+            if (result := combine(now, other)).shape != now.shape:
+                raise InvalidArgumentError(f"the result has shape {result.shape}, but is written into {now.shape}.")
+            return fitted(now, result)
+
+        self._write(change)
         return self
 
     return update
@@ -95,7 +99,7 @@ class Tensor(Conversions):
     def _op(self, name: str, operands: Sequence[Any], attrs: Mapping[str, Any] | None) -> Any:
         result = self._session.issue(name, operands, attrs)
         if name in views.VIEW_OPS and operands[0] is self:
-            views.link(self, result, name, attrs)
+            views.link_result(self, result, name, attrs)
         return result
 
     @property
@@ -109,6 +113,11 @@ class Tensor(Conversions):
             raise InvalidArgumentError(f"a tensor stays on the device {self.device!r}, and takes no stream.")
         return self
 
+    def astype(self, dtype: Any, *, copy: bool = True) -> Self:
+        """The same values in another dtype. With `copy=False`, a tensor that has that dtype gives itself."""
+        # A variable gives a snapshot, since `x -= 1` would update it, unseen by any tape.
+        return self if not (copy or self._is_assignable) and self.dtype == dtype else super().astype(dtype)
+
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         return self._session.namespace(api_version)
 
@@ -120,14 +129,11 @@ class Tensor(Conversions):
 
     def __getitem__(self, index: Any) -> Self:
         part: Self = read(self, index)
-        if not (part._spec.rank or index is ...) or not is_basic(index):
-            part._view = None
-        elif part._view is None:  # it is all of the tensor
-            views.link(self, part, "Reshape", {"shape": self.shape})
+        views.link_part(self, part, index)
         return part
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._become(written(self, index, value, "set"))
+        self._write(lambda now: written(now, index, value, "set"))
 
     def __iter__(self) -> Any:
         return (self[i] for i in range(len(self)))
@@ -146,17 +152,25 @@ class Tensor(Conversions):
     __ilshift__ = _augmented(operator.lshift)
     __irshift__ = _augmented(operator.rshift)
 
-    def _base(self) -> "Tensor":
-        """The tensor that a write to this one changes."""
-        return self if self._view is None else cast(Tensor, self._view.lineage()[0].tensor())
-
-    def _become(self, new: "Tensor") -> None:
-        if self._base()._is_assignable:
-            raise InvalidArgumentError(
+    def _why_unwritable(self) -> str | None:
+        """That depends on the tensor which a write to this one would change."""
+        base = self if self._view is None else cast(Tensor, self._view.lineage()[0].tensor())
+        if base._is_assignable:
+            return (
                 "this tensor is a snapshot of a variable, which a write to it would not reach; write v[i, j] = ... "
                 "and not v[i][j] = ..., or take a .copy() first."
             )
-        views.write_through(self, new, self._session.rebind)
+        if base._builder is not self._session.current_builder:
+            return (
+                "a traced function runs its Python once, so it cannot write to a tensor from outside it; use a "
+                "variable, x.at[index].set(values), or a .copy() that is made inside."
+            )
+        return None if base._owned else f"the named tensor {base.id!r} cannot change; write to x.copy()."
+
+    def _write(self, change: Callable[["Tensor"], Any]) -> None:
+        if why := self._why_unwritable():
+            raise InvalidArgumentError(why)
+        views.write_through(self, change, self._session)
 
     def _swap(self, other: "Tensor") -> None:
         """Each object now stands for what the other did."""
@@ -185,9 +199,11 @@ class Tensor(Conversions):
 
     def _known_value(self) -> Array | None:
         """A trace keeps what it is told, so it may be told only what is small, uploaded and no variable's."""
-        if self._value is not None and self._value.shape == self.shape:
-            return self._value
         session = self._session
+        if self._value is not None and self._value.shape == self.shape:
+            if session.tracing:  # as a capture, so that a write to it has the function traced again
+                session.operand(self)
+            return self._value
         return self.numpy() if session.portal is not None and not session.tracing else None
 
     def _leaves_tapes(self) -> None:
@@ -203,9 +219,7 @@ class Tensor(Conversions):
         self._value = array.copy() if array.size <= showing.SHOWN_ELEMENTS else array.flat[: showing.SHOWN_ELEMENTS]
 
     def _can_wait(self) -> bool:
-        session = self._session
-        is_eager = self._builder is session.batch and not session.tracing
-        return session.portal is not None and is_eager and not self._spec.shards
+        return self._session.can_wait and self._builder is self._session.batch and not self._spec.shards
 
     def _described(self, last: str = "") -> str:
         fields = f"id={self.id!r}, shape={self.shape}, dtype={self.dtype}, device={self.device!r}{last}"

@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from tapewire.wire.dtypes import COMPLEX128, DTYPES, FLOAT64, INT64, Array, chec
 from tapewire.wire.errors import InvalidArgumentError
 from tapewire.wire.json.literals import convert, holds_complex, read_value
 from tapewire.wire.leases import LEASED_BYTES
+
+_PLAIN = frozenset([int, bool, str, float, NoneType])
 
 
 def as_array(value: Any, dtype: Any, copy: bool = True) -> Array:
@@ -48,8 +51,10 @@ def _snapshot(array: Array) -> Array:
 
 def plain(value: Any) -> Any:
     """Attributes and lists as JSON has them, and safe from later changes by the caller."""
-    if type(value) in (int, bool, str, float) or value is None:
+    if type(value) in _PLAIN:
         return value
+    if type(value) is tuple and _PLAIN.issuperset(map(type, value)):  # a shape, or a slice's bounds
+        return list(value)
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items() if item is not None}
     if isinstance(value, np.dtype | type):

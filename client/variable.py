@@ -44,18 +44,18 @@ class VariableSlice(Tensor):
         # A snapshot must not keep the variable alive.
         self._variable, self._index = weakref.ref(variable), index
 
-    def _write(self, value: Any, how: str) -> None:
+    def _update(self, value: Any, how: str) -> None:
         if (variable := self._variable()) is not None:
             write(variable, self._index, value, how)
 
     def assign(self, value: Any) -> None:
-        self._write(value, "set")
+        self._update(value, "set")
 
     def assign_add(self, value: Any) -> None:
-        self._write(value, "add")
+        self._update(value, "add")
 
     def assign_sub(self, value: Any) -> None:
-        self._write(value, "subtract")
+        self._update(value, "subtract")
 
 
 class _MirroredSlice(VariableSlice, Mirrored):
@@ -73,7 +73,7 @@ class Assignable(Tensor):
         return cast(Self, (_MirroredSlice if isinstance(part, Mirrored) else VariableSlice)(part, self, index))
 
     def __iter__(self) -> Any:
-        return iter(+self)
+        return iter(self[...])
 
     def assign(self, value: Any) -> None:
         """Sets the variable to `value`, which is broadcast to its shape."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tapewire.executor.ops.notation import conjugated, op, real_part
+from tapewire.executor.ops.notation import conjugated, op
 from tapewire.library.operands import tensor
 from tapewire.library.registry import subject
 
@@ -18,7 +18,8 @@ def complex_(real: Any, imag: Any) -> Any:
 @elementwise
 def real(x: Any) -> Any:
     """The real part."""
-    return +real_part(tensor(x))
+    x = tensor(x)
+    return op("Real", x) if x._spec.is_complex else +x
 
 
 @elementwise

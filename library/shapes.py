@@ -145,7 +145,7 @@ def take(x: Any, indices: Any, axis: int | None = None) -> Any:
     """The elements at these positions of the flattened x, or the slices along an axis."""
     x = x if isinstance(x, Operand) or not isinstance(indices, Operand) else indices._op("Identity", (x,), None)
     found = along(*flat_or_along(x, axis), indices)
-    return +found if isinstance(indices, int | np.integer) else found
+    return +found if isinstance(indices, int | np.integer) or getattr(indices, "ndim", 1) == 0 else found
 
 
 def _mirrored(places: Any, period: int, last: int) -> Any:

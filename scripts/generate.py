@@ -185,7 +185,8 @@ def reference_entries(name):
         yield "[Connecting](python.md#connecting) has all the options."
     bases = [base for base in getattr(thing, "__mro__", ()) if base is thing or base.__name__ not in tw.__all__]
     inherited = {member for base in getattr(thing, "__mro__", ()) if base not in bases for member in dir(base)}
-    for member, value in {member: value for base in bases for member, value in vars(base).items()}.items():
+    for member in dict.fromkeys(member for base in bases for member in vars(base)):
+        value = inspect.getattr_static(thing, member)
         if member[0] != "_" and member not in inherited and (inspect.isfunction(value) or isinstance(value, property)):
             title = call_text(f"{name}.{member}", value) if inspect.isfunction(value) else f"{name}.{member}"
             yield f"#### `{title}`"

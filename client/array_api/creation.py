@@ -10,7 +10,6 @@ from tapewire.client.dispatch.current import KnownSize
 from tapewire.client.dispatch.session import Session
 from tapewire.client.tensor import Tensor
 from tapewire.client.values import as_array
-from tapewire.client.variable import Assignable
 from tapewire.executor.ops.notation import first_tensor, op, packed
 from tapewire.library import making, shapes
 from tapewire.library.arrays import axes
@@ -36,9 +35,7 @@ def asarray(session: Session, obj: Any, /, *, dtype: Any = None, device: Any = N
         raise InvalidArgumentError("asarray needs a copy for anything but a tensor of this connection and dtype.")
     if is_ours or (isinstance(obj, list | tuple) and first_tensor(obj) is not None):
         x = packed(obj)
-        # `x -= 1` on a variable would update it, unseen by any tape.
-        is_copied = bool(copy) or (copy is None and isinstance(x, Assignable))
-        return astype(x, x.dtype if wanted is None else wanted, copy=is_copied)
+        return astype(x, x.dtype if wanted is None else wanted, copy=bool(copy))
     tensor = session.upload(as_array(obj if np.ma.is_masked(obj) else np.asarray(obj, wanted), None))
     if not isinstance(obj, int | float | complex | list | tuple | range) or isinstance(obj, np.generic):
         for log in session.state.get().tapes:

@@ -30,9 +30,7 @@ def _dtype_of(x: Any) -> Any:
 @data_types
 def astype(x: Tensor, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
     require_device(device)
-    if checked_dtype(dtype) != x.dtype:
-        return x.astype(dtype)
-    return +x if copy else x
+    return +x if copy and checked_dtype(dtype) == x.dtype else x.astype(checked_dtype(dtype), copy=False)
 
 
 @data_types

@@ -6,6 +6,7 @@ from typing import Any
 from tapewire.client.array_api.creation import asarray
 from tapewire.client.array_api.table import part
 from tapewire.client.dispatch.session import Session
+from tapewire.client.notation.views import link_reshaped
 from tapewire.client.tensor import Tensor
 from tapewire.executor.ops.shapes import broadcast
 from tapewire.library import shapes
@@ -69,7 +70,10 @@ def repeat(x: Tensor, repeats: Any, /, *, axis: int | None = None) -> Any:
 
 @manipulation
 def reshape(x: Tensor, /, shape: Sizes, *, copy: bool | None = None) -> Any:
-    return shapes.reshape(+x if copy else x, shape)
+    found = shapes.reshape(+x if copy else x, shape)
+    if copy is False:  # also where NumPy could give no view
+        link_reshaped(x, found)
+    return found
 
 
 @manipulation

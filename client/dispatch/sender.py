@@ -14,7 +14,7 @@ from tapewire.client.dispatch.batch import BatchBuilder
 from tapewire.client.dispatch.blocking import BlockingCall, Finish, Outbox
 from tapewire.client.transport.channel import Channel
 from tapewire.wire import commands
-from tapewire.wire.errors import DeadlineExceededError
+from tapewire.wire.errors import DeadlineExceededError, FailedPreconditionError
 from tapewire.wire.replies import Progress
 
 _CANCEL_AGAIN_S = 0.05
@@ -37,6 +37,11 @@ class Sender:
         self.caller: Callable[[], object] = asyncio.current_task if portal is None else threading.current_thread
         self.lock = threading.RLock()
         self.batch = BatchBuilder(owner, limits)
+        self._loop_thread = threading.get_ident()
+
+    def on_event_loop(self) -> bool:
+        """For a blocking connection, that is in a callback such as `progress`."""
+        return threading.get_ident() == self._loop_thread
 
     def flush_if_full(self) -> None:
         if self.batch.is_full():
@@ -107,6 +112,8 @@ class Sender:
                 self.batch.switch(caller)
             if self.outbox is None:
                 return finish(self.channel.send(self.channel.next_frame(self.batch.take(waiting), timeout_s)))
+            if self.on_event_loop():
+                raise FailedPreconditionError("a callback cannot wait for the connection that is calling it.")
             if self.channel.failure is not None:
                 self.batch.take([])
                 raise self.channel.failure.with_fields()

@@ -60,15 +60,18 @@ class Session(Store):
             "meant, with x.numpy() or tw.stop_gradient(x)."
         )
 
+    def is_source(self, tensor: Tensor) -> bool:
+        """Whether one of this caller's tapes is recording, and was told to watch it."""
+        return any(log.is_active and tensor._key in log.sources for log in self.state.get().tapes)
+
+    def is_paused_source(self, tensor: Tensor) -> bool:
+        """Whether a tape was told to watch it, and is in its block, but does not record this caller's ops."""
+        with self.lock:
+            others = [log for log in self.watching if log not in self.state.get().tapes]
+        return any(log.is_active and tensor._key in log.sources for log in others)
+
     def rebind(self, tensor: Tensor, new: Tensor) -> None:
         """Makes the object `tensor` stand for `new`, as `x[i] = v` does."""
-        if tensor._builder is not new._builder:
-            raise InvalidArgumentError(
-                "a traced function runs its Python once, so it cannot write to a tensor from outside it; use a "
-                "variable, or x.at[index].set(values)."
-            )
-        if not tensor._owned:
-            raise InvalidArgumentError(f"the named tensor {tensor.id!r} cannot change; write to x.copy().")
         with self.lock:
             tensor._swap(old := new)
             if isinstance(tensor, WeakTensor | Mirrored) and not isinstance(tensor, VariableSlice):

@@ -61,6 +61,16 @@ class Store(Sender, TensorOwner):
     def tracing(self) -> bool:
         return self.state.get().builder is not self.batch
 
+    @property
+    def current_builder(self) -> CommandBuilder:
+        return self.state.get().builder
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether this caller could have a value now, without `await`."""
+        is_open = self.outbox is not None and self.channel.failure is None
+        return is_open and not self.on_event_loop() and not self.tracing
+
     @contextmanager
     def within(self, state: CallerState) -> Iterator[None]:
         outer = self.state.get()
@@ -210,23 +220,31 @@ class Store(Sender, TensorOwner):
         if self.replicas and any(x._spec.shards for x in tensors):
             raise InvalidArgumentError("a parallel tensor has a value on each replica; read tw.shards(tensor).")
 
+        keys = [x._key for x in tensors]
+
         def deliver(arrays: list[Array]) -> Any:
-            for tensor, array in zip(tensors, arrays, strict=True):
-                tensor._remember(array)
+            for tensor, key, array in zip(tensors, keys, arrays, strict=True):
+                if tensor._key == key:  # else it was written to meanwhile
+                    tensor._remember(array)
             return then(arrays)
 
         reads = [commands.Read(id=x.id) for x in tensors if x._builder is batch and x._spec.nbytes <= SOCKET_BYTES]
         if len(reads) == len(tensors):
             return self.round_trip(reads, timeout_s, deliver)
-        # A large value is fetched by a request of its own, by when a variable may have moved on.
-        kept = [self.operand(x) for x in tensors]
-        kept = [self.scratch_variable(x) if isinstance(x, Variable) and _is_large(x) else x for x in kept]
+        # A large value is fetched by a request of its own, by when it may have been assigned or written to.
+        kept = [self._snapshot(x) if _is_large(x) else x for x in map(self.operand, tensors)]
 
         async def with_large(small: list[Array]) -> Any:
             found = iter(small)
             return deliver([await self._download(x, timeout_s) if _is_large(x) else next(found) for x in kept])
 
         return self.round_trip(reads, timeout_s, with_large)
+
+    def _snapshot(self, x: Tensor) -> Tensor:
+        if isinstance(x, Variable):
+            return self.scratch_variable(x)
+        with self.untraced():
+            return +x
 
     async def _download(self, tensor: Tensor, timeout_s: float | None) -> Array:
         is_direct = self.channel.socket is not None and self.channel.socket.kind == "websocket"

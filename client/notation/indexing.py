@@ -134,8 +134,9 @@ def fitted(x: Operand, value: Any) -> Any:
 
 def _under_mask(x: Any, index: Any, value: Any, combine: Callable[[Any, Any], Any] | None) -> Any:
     """The new x, if one value serves all that a mask picks: their number need not be known. Otherwise None."""
-    mask = _mask(index[0] if type(index) is tuple and len(index) == 1 else index) if not is_basic(index) else None
-    if mask is None or (type(index) is tuple and len(index) > 1) or mask.shape != x.shape[: mask.ndim]:
+    items = index if type(index) is tuple else (index,)
+    mask = _mask(items[0]) if len(items) == 1 else None
+    if mask is None or mask.shape != x.shape[: mask.ndim]:
         return None
     rest = x.shape[mask.ndim :]
     if value.ndim > len(rest):

@@ -69,7 +69,7 @@ class ArrayMethods(Operand):
     @property
     def real(self) -> Self:
         """The real part."""
-        return self._call("real")
+        return self._call("real") if self._spec.is_complex else self[...]
 
     @property
     def imag(self) -> Self:
@@ -79,6 +79,8 @@ class ArrayMethods(Operand):
     def conj(self) -> Self:
         """The complex conjugate."""
         return self._call("conj")
+
+    conjugate = conj
 
     @property
     def itemsize(self) -> int:

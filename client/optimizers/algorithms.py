@@ -20,6 +20,8 @@ from tapewire.wire.dtypes import FLOAT64
 from tapewire.wire.errors import InvalidArgumentError, TapewireError
 
 Setting: TypeAlias = float | Tensor | Schedule
+# In the order of the update ops' inputs.
+_ADAM_SETTINGS = ("learning_rate", "beta1", "beta2", "epsilon", "weight_decay")
 
 
 def _zeros(like: Variable) -> InitialValue:
@@ -189,11 +191,7 @@ class Adam(_Optimizer):
 
     def _update(self, i: int, gradient: Any, **settings: Any) -> None:
         state = self._states[i]
-        scalars = [
-            settings[name]
-            for name in ("learning_rate", "beta1", "beta2", "epsilon", "weight_decay")
-            if name in settings
-        ]
+        scalars = [settings[name] for name in _ADAM_SETTINGS if name in settings]
         powers = {f"{name}_power": state[f"{name}_power"] * settings[name] for name in ("beta1", "beta2")}
         name = "ApplyAdamW" if "weight_decay" in settings else "ApplyAdam"
         op(name, self.variables[i], state["m"], state["v"], *powers.values(), *scalars, gradient)

@@ -5,6 +5,7 @@ from typing import Any
 
 from tapewire.client.dispatch.builder import CommandBuilder
 from tapewire.client.dispatch.session import Session
+from tapewire.client.optimizers.clipping import require_max_norm
 from tapewire.client.tensor import Tensor
 from tapewire.client.tracing.builder import FunctionBuilder
 from tapewire.client.variable import Variable
@@ -43,6 +44,8 @@ class Hyperparameter:
             value = bool(value)
         elif not (isinstance(value, Tensor | bool) or callable(value) or (value is None and self._name == "clip_norm")):
             value = float(value)
+        if self._name == "clip_norm" and isinstance(value, bool | float):
+            require_max_norm(value)
         is_parallel = isinstance(value, Tensor) and bool(value._spec.shards)
         is_copied = isinstance(value, Tensor | float) and not (
             session.tracing or is_parallel or isinstance(value, Variable)

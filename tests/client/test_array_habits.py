@@ -20,6 +20,7 @@ x.trace(); x.take([1, 5]); x.repeat(2, 0); x.argsort(0); (x > 0).nonzero()[1]; x
 divmod(x, 0.3)[1]; x[x > 0]; x[x[..., 0] > 0]; x[:, x[0] > 0]; x[..., [True, False]]; x[[0], x[0, :, 0] > 0]
 x[x.sum() > 0]; x[x.sum() < 0, 1]; x[True]; x[None, ..., False]; x[X > 0]; x[x > 99]; x[: (x > 1).sum()]; x[range(2)]
 x[x[:, 0, 0] > 0, :, 1]; x.repeat(9)[x.repeat(9) > 0]; x.repeat(9)[X.repeat(9) > 0]; x[1, [[0], [2]], [1, 0]]
+x.astype('float32', copy=False); (x * 1j).conjugate()
 """
 
 
@@ -109,6 +110,11 @@ WRITES = [
     "y = (x * 2)[1:]; z = y[0]; z[0] = 1",
     "for y in x: y[0] = 1",
     "y = xp.asarray(x, copy=True); z = y[1:]; z *= 2; x = y; x -= 1",
+    "i = x[0, 0].argmax(); x[i, :] = 1; x[1:, i] *= 2; x[xp.arange(2)[:, None], xp.arange(3)] += 1",
+    "i = x[0, 0].argmax(); y = x[i]; z = x.take(i, 0); x[2, i][0] = 1; x[:, i][1:] = 2; x[i] += 1; z[0] = 3",
+    "x = x * (1 + 2j); y = x.real; x.imag[0] = 0; y[1] = 5; x[2] = 1j; z = y.real; z[3] = 4",
+    "y = x[:2]; z = x[1:]; rows = list(x); rows[1][0] = 1; rows[3][0] = 2; rows[0][:] = rows[3] + rows[1]",
+    "shape = [6, 4]; y = x.reshape(shape); shape[0] = 0; x[0] = 1",
 ]
 
 
@@ -146,6 +152,54 @@ def test_a_source_that_is_written_to_is_meant_as_it_was_watched(blocking):
     assert blocking.read(tape.gradient(y, [x, c]))[0].tolist() == [1, 105, 1]
 
 
+def test_a_gradient_by_a_view_survives_writes_or_they_are_refused(blocking):
+    whole = blocking.tensor(np.ones((2, 2, 2)))
+    x, beside = whole
+    with blocking.tape(x) as tape:
+        before = x.sum()
+        x[0][1] = 3
+        beside[0] = 5
+        with pytest.raises(tw.FailedPreconditionError, match="view that a tape is watching"):
+            whole[0, 1] = 7
+        with tape.paused(), pytest.raises(tw.FailedPreconditionError, match="paused"):
+            x[0] = 7
+        y = before + (x * x).sum()
+    assert tape.gradient(y, x).tolist() == [[3, 1], [3, 3]]
+    assert whole.tolist() == [[[1, 3], [1, 1]], [[5, 5], [1, 1]]]
+
+
+def test_a_write_through_a_view_from_before_the_tape_keeps_the_gradient_of_the_rest(blocking):
+    x = blocking.tensor(0.0).__array_namespace__().ones((2, 2))
+    first, second = x
+    with blocking.tape(x) as tape:
+        first[0] = 5
+        second *= 3
+        y = (x * x).sum()
+    assert tape.gradient(y, x).tolist() == [[0, 2], [18, 18]]
+
+
+def test_a_reshape_that_must_not_copy_is_a_view(blocking):
+    x = blocking.tensor(np.zeros((2, 2)))
+    x.__array_namespace__().reshape(x.T, (4,), copy=False)[1] = 1
+    assert x.tolist() == [[0, 0], [1, 0]]
+
+
+@pytest.mark.parametrize("size", [2, 1 << 20])
+async def test_a_read_that_is_under_way_and_a_write_leave_each_other_alone(ctx, size):
+    x = tw.zeros(size)
+    reading = x.numpy()
+    x[0] = 1
+    assert (await reading)[0] == 0 and "value" not in repr(x) and await x[0] == 1
+
+
+def test_a_function_follows_a_write_to_a_mask_that_it_built_in(blocking):
+    mask = blocking.tensor(np.array([True, False]))
+    total = blocking.function(lambda x: x[mask].sum())
+    assert total([1.0, 10.0]).item() == 1
+    mask[1] = True
+    assert mask.numpy().all() and total([1.0, 10.0]).item() == 11
+
+
 def test_a_function_follows_a_write_to_what_it_captured(blocking):
     x = blocking.tensor([1.0, 2.0])
     total = blocking.function(lambda: x.sum())
@@ -160,6 +214,7 @@ def test_writes_that_cannot_mean_what_they_say_are_refused(blocking):
         (blocking.function(lambda: x[0].__setitem__(0, 1)), "from outside"),
         (lambda: v[0].__setitem__(0, 1), "snapshot"),
         (lambda: v.T.__setitem__(0, 1), "snapshot"),
+        (lambda: next(iter(v)).__setitem__(0, 1), "snapshot"),
         (lambda: blocking.tensor(X, name="kept").__setitem__(0, 1), "named"),
         (lambda: whole.__setitem__(0, 1.5), "int32"),
         (lambda: whole.__setitem__(0, x[0, 0, 0]), "astype"),
@@ -248,3 +303,16 @@ def test_print_and_format_show_the_value(blocking):
     shown = []
     blocking.function(lambda x: shown.append(str(x)))(x)
     assert shown[0].endswith("device='cpu')")
+
+
+def test_print_waits_neither_in_a_callback_nor_after_the_end(url):
+    def callback():
+        with pytest.raises(tw.FailedPreconditionError, match="callback"):
+            x.numpy()
+        return str(x)
+
+    with tw.connect_blocking(url) as ctx:
+        x = ctx.tensor(1.5) * 2
+        assert ctx._session.portal.call(callback).endswith("device='cpu')")  # where `progress` is called
+        x.numpy()
+    assert str(x).endswith("value=3.)")

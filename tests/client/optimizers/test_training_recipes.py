@@ -103,6 +103,13 @@ def test_clipping_keeps_structure_and_dtypes_and_does_not_overflow(blocking):
     assert tw.clip_by_global_norm(blocking.tensor([0.0, 0.3]), 1)[0].tolist() == [0, 0.3]
     with pytest.raises(tw.InvalidArgumentError, match="above 0"):
         tw.clip_by_global_norm(big, 0)
+    with pytest.raises(tw.InvalidArgumentError, match="above 0"):
+        tw.SGD(blocking.variable(0.0), clip_norm=-1)
+
+
+def test_clipping_float16_does_not_underflow(blocking):
+    clipped = tw.clip_by_global_norm(blocking.tensor(np.full(400, 6e4), "float16"), 0.02)[0]
+    np.testing.assert_allclose(clipped, np.full(400, 0.001, np.float16), 1e-3, strict=True)
 
 
 OPTIMIZERS = {
