@@ -26,6 +26,7 @@ from tapewire.client.variable import Variable
 from tapewire.client.warning import warn
 from tapewire.executor.ops.notation import packed
 from tapewire.executor.ops.parallel import require_replicas
+from tapewire.executor.ops.record import double
 from tapewire.wire import commands
 from tapewire.wire.errors import InvalidArgumentError, NotFoundError
 from tapewire.wire.replies import Checked, Loaded, TensorList
@@ -137,9 +138,9 @@ class Context:
         return self._session.round_trip([check], None, lambda results: msgspec.convert(results[0], Checked))
 
     def _widened(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray | np.generic | float | list):
+        if isinstance(value, np.ndarray | np.generic | float | complex | list):
             value = self.tensor(value)
-        return value.astype("float64") if isinstance(value, Tensor) and value._spec.is_float else value
+        return value.astype(double(value.dtype)) if isinstance(value, Tensor) and value._spec.is_float else value
 
     def fit(
         self,

@@ -354,6 +354,7 @@ def batch_norm(
     """Normalises each channel, the last axis: by `mean` and `variance` if they are given, or else by the batch's own.
 
     For training, give `momentum` too: the batch's own are used, and the two variables move that far towards them.
+    Each replica uses its own shard's, and mirrored variables move towards the replicas' average.
     """
 
 def bernoulli_logit_lpmf(k: _Any, alpha: _Any) -> Tensor:

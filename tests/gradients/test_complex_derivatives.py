@@ -142,3 +142,8 @@ def test_descent_follows_the_gradient_and_adam_refuses(blocking):
     close(z.numpy(), Z, 1e-6)
     with pytest.raises(tw.InvalidArgumentError, match="Adam"):
         tw.Adam(z).step(gradient)
+
+
+def test_the_client_checks_a_gradient_by_a_complex_argument(blocking):
+    for z in (1 + 2j, np.complex64([1 + 2j, -1j])):
+        assert blocking.check_gradient(lambda z: tw.sum(abs(z * (2 - 1j)) ** 3), z).ok
