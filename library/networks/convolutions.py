@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tapewire.executor.ops.notation import op
+from tapewire.executor.ops.notation import op, require_even
 from tapewire.library.networks.layers import networks
 from tapewire.library.operands import Sizes, integer, integers, real, require_rank, tensor, tensors, whole_array
 from tapewire.wire.errors import InvalidArgumentError, shown
@@ -88,15 +88,27 @@ def _dilations(axes: Sequence[_Axis]) -> list[int]:
     return [1, *(axis.dilation for axis in axes)][-2:]
 
 
+def _batch_size(x: Any, times: int = 1) -> int:
+    """For a reshape: -1 if it differs between replicas."""
+    return -1 if x.shape[0] is None else int(x.shape[0] * times)
+
+
 def _as_images(x: Any) -> Any:
     if x.ndim == 3:
-        return x.reshape(x.shape[0], 1, *x.shape[1:])
-    return x if x.ndim == 4 else x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
+        return x.reshape(_batch_size(x), 1, *x.shape[1:])
+    return x if x.ndim == 4 else x.reshape(_batch_size(x, x.shape[1]), *x.shape[2:])
 
 
 def _like(images: Any, x: Any) -> Any:
     """Undoes `_as_images(x)`."""
-    return images if x.ndim == 4 else images.reshape(*x.shape[: max(x.ndim - 3, 1)], *images.shape[1 + (x.ndim == 3) :])
+    if x.ndim == 3:
+        return images.reshape(_batch_size(x), *images.shape[2:])
+    return images if x.ndim == 4 else images.reshape(_batch_size(x), x.shape[1], *images.shape[1:])
+
+
+def _require_even_images(x: Any) -> None:
+    if None in x.shape[1:]:
+        require_even(x, "the size of an image")
 
 
 def _with_kernel(x: Any, kernel: Any) -> list[Any]:
@@ -106,6 +118,7 @@ def _with_kernel(x: Any, kernel: Any) -> list[Any]:
             f"x must be [batch, *positions, channels] and the kernel [*window, channels, outputs], with 1 to 3 axes "
             f"of positions, but they are {list(x.shape)} and {list(kernel.shape)}. For two vectors, use convolve."
         )
+    _require_even_images(x)
     return [x, kernel]
 
 
@@ -159,6 +172,7 @@ def conv_transpose(
     Padding is cut from the result, and `output_padding` lengthens its far end. "SAME" gives `stride` times the size.
     """
     x, kernel = _with_kernel(x, kernel)
+    require_even(x, "the shape of the transposed convolution")
     count = integer(groups, "groups", 1)
     if kernel.shape[-1] != x.shape[-1] or x.shape[-1] % count:
         raise InvalidArgumentError(
@@ -203,13 +217,14 @@ def _spaced(x: Any, stride: int) -> Any:
 
 def _pooled(name: str, x: Any, window: Sizes, stride: Sizes | None, padding: Padding) -> Any:
     require_rank(x, "x", 3, 5)
+    _require_even_images(x)
     taps = _for_each_axis(window, "the window", x.ndim - 2)
     axes = _padded(_axes(taps, taps if stride is None else stride, 1), padding, x.shape[1:])
     _require_fit(axes, x)
     found = _like(op(name, _as_images(x), ksize=[1, *taps][-2:], **_moves(axes)), x)
     if x.ndim < 5:
         return found
-    batch, depth, *rest = found.shape
+    batch, (_, depth, *rest) = _batch_size(x), found.shape
     found = op(name, found.reshape(batch, 1, depth, math.prod(rest)), ksize=[1, taps[0]], **_moves(axes[:1]))
     return found.reshape(batch, found.shape[2], *rest)
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tapewire.executor.ops.notation import Operand, constant, op, packed
+from tapewire.executor.ops.notation import Operand, constant, op, packed, require_even
 from tapewire.library.elementary import ndtr
 from tapewire.library.operands import (
     Axes,
@@ -88,6 +88,7 @@ def batch_norm(
     """Normalises each channel, the last axis: by `mean` and `variance` if they are given, or else by the batch's own.
 
     For training, give `momentum` too: the batch's own are used, and the two variables move that far towards them.
+    Each replica uses its own shard's, and mirrored variables move towards the replicas' average.
     """
     x = real(x)
     require_rank(x, "x", 2)
@@ -98,14 +99,21 @@ def batch_norm(
         return _normalised(x, x - mean, variance, scale, offset, epsilon)
     own_mean, centred, own_variance = _spread(x, list(range(x.ndim - 1)))
     if momentum is not None:
-        count, share = math.prod(x.shape[:-1]), number(momentum, "momentum")
-        if count < 2:
-            raise InvalidArgumentError(f"a variance needs two values of each channel, but x is {list(x.shape)}.")
-        for running, own in ((mean, own_mean), (variance, own_variance * (count / (count - 1)))):
-            if not hasattr(running, "assign_add"):
-                raise InvalidArgumentError("with `momentum`, `mean` and `variance` must be a client's variables.")
-            running.assign_add(as_dtype(op("StopGradient", (own.reshape(-1) - running) * share), running.dtype))
+        if any(math.prod(shard.shape[:-1]) < 2 for shard in x._spec.shards or [x._spec]):
+            raise InvalidArgumentError(f"a variance needs two values of each channel, but x is {x._spec}.")
+        size, share = as_dtype(op("Size", x), own_variance.dtype), number(momentum, "momentum")
+        _move_towards(mean, own_mean, share)
+        _move_towards(variance, own_variance * (size / (size - x.shape[-1])), share)
     return _normalised(x, centred, own_variance, scale, offset, epsilon)
+
+
+def _move_towards(running: Any, own: Any, share: float) -> None:
+    if not hasattr(running, "assign_add"):
+        raise InvalidArgumentError("with `momentum`, `mean` and `variance` must be a client's variables.")
+    own = own.reshape(-1)
+    if own._spec.shards and not running._spec.shards:
+        own = op("AllReduce", own, reduction="mean")
+    running.assign_add(as_dtype(op("StopGradient", (own - running) * share), running.dtype))
 
 
 @networks
@@ -155,6 +163,7 @@ def lstm_cell(x: Any, h: Any, c: Any, input_weights: Any, state_weights: Any, bi
 def top_k(x: Any, k: int, axis: int = -1) -> tuple[Any, Any]:
     """The k largest elements along an axis, largest first, and their positions. Of equal ones the earlier is first."""
     x = tensor(x)
+    require_even(x, "the number of rows that top_k searches")
     axis, count = axis_in(x.ndim, axis), integer(k, "k", 0)
     rows = moved(x, axis, -1)
     *batch, size = rows.shape

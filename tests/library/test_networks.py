@@ -112,6 +112,19 @@ def test_running_statistics_follow_the_batches(blocking):
     close(variance.numpy(), 0.25 + 0.75 * x.var(0, ddof=1))
 
 
+def test_replicas_with_uneven_batches(url):
+    with tw.connect_blocking(url, replicas=2) as ctx:
+        for x, kernel in [(normal(5, 6, 2), normal(3, 2, 2)), (normal(3, 4, 3, 3, 1), normal(2, 2, 2, 1, 2))]:
+            parts, whole = (tw.max_pool(tw.conv(given, kernel), 2) for given in (ctx.shard(x), ctx.tensor(x)))
+            close(np.concatenate(ctx.read(list(tw.shards(parts)))), whole.numpy(), strict=True)
+            with pytest.raises(tw.InvalidArgumentError, match="not the same on every replica"):
+                tw.top_k(parts, 1)
+        x, (mean, variance) = normal(5, 2), (ctx.variable(np.ones(2), mirrored=True) for _ in range(2))
+        tw.batch_norm(ctx.shard(x), mean=mean, variance=variance, momentum=1)
+        close(mean.numpy(), (x[:3].mean(0) + x[3:].mean(0)) / 2)
+        close(variance.numpy(), (x[:3].var(0, ddof=1) + x[3:].var(0, ddof=1)) / 2)
+
+
 def test_attention_with_each_kind_of_mask(blocking):
     q, k, v = normal(2, 3, 4), normal(2, 5, 4), normal(2, 5, 6)
     seen = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [0, 1, 1, 0, 1]], bool)
