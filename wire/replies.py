@@ -370,6 +370,7 @@ class FunctionInfo(Reply):
     tangent: str | None = None
     checkpoint: bool | None = None
     variables: list[ModelVariable] | None = None
+    warnings: list[str] | None = None
 
 
 class Node(Reply):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from tapewire.app.concurrency import off_loop
 from tapewire.app.contexts.actor import Actor
 from tapewire.app.contexts.state import ContextState
@@ -62,4 +64,4 @@ def _define(context: ContextState, name: str, imported: "Imported", arrays: Sequ
     finally:
         for capture in captures.values():
             capture.drop()
-    return describe(definition, with_plans=False)
+    return msgspec.structs.replace(describe(definition, with_plans=False), warnings=imported.warnings or None)

@@ -14,8 +14,10 @@ from tapewire.client.tracing.builder import RemoteFunction, issue_call
 from tapewire.client.tracing.sketches import Argument, ResultSpecs, Sketch, SketchHost, known
 from tapewire.client.values import as_array
 from tapewire.client.variable import Variable
+from tapewire.client.warning import warn
 from tapewire.executor.ops.control import check_arguments
 from tapewire.executor.ops.notation import packed
+from tapewire.executor.ops.random import KEY
 from tapewire.executor.ops.spec import spec
 from tapewire.frontends.formula.lowering.host import Body
 from tapewire.frontends.onnx.source import MEDIA_TYPE
@@ -41,9 +43,9 @@ class _ModelHost(SketchHost):
 class _RemoteModel(RemoteFunction):
     """A model that is defined on the service. If it `is_owned`, that is for as long as Python holds this."""
 
-    def __init__(self, session: Session, name: str, variables: Sequence[Variable], is_owned: bool) -> None:
+    def __init__(self, session: Session, name: str, variables: Sequence[Variable], is_owned: bool, draws: bool) -> None:
         self._batch, self.name, self._variables, self._is_owned = session.batch, name, variables, is_owned
-        self.guards, self.depends, self.writes, self.draws = {}, [], False, False
+        self.guards, self.depends, self.writes, self.draws = {}, [], False, draws
 
     @property
     def captured(self) -> dict[int, Tensor]:  # type: ignore[override]
@@ -72,7 +74,7 @@ class OnnxFunction:
                 session.batch.own(info.name, (x.id for x in listed))
         self.weights = {x.name: variable for x, variable in zip(listed, self.variables, strict=True)}
         self._session, self._params = session, info.params
-        self._remote = _RemoteModel(session, info.name, list(self.variables), is_owned)
+        self._remote = _RemoteModel(session, info.name, list(self.variables), is_owned, imported.draws)
         self._specs = ResultSpecs(session, _sketching(imported))
 
     def __repr__(self) -> str:
@@ -103,7 +105,9 @@ def _sketching(imported: "Imported") -> Callable[[Mapping[str, Sketch]], list[An
 
     model = protos.parse(imported.model)
     weights = [Sketch(x.spec) if x.spec.is_float else known(x.data.astype(x.spec.dtype)) for x in imported.weights]
-    return lambda arguments: Interpreter(model, _ModelHost(), weights).run(list(arguments.values()))
+    return lambda arguments: Interpreter(model, _ModelHost(), weights, lambda: Sketch(KEY)).run(
+        list(arguments.values())
+    )
 
 
 def load_onnx(session: Session, model: str | os.PathLike[str] | bytes, trainable: bool, name: str | None) -> Any:
@@ -116,6 +120,8 @@ def load_onnx(session: Session, model: str | os.PathLike[str] | bytes, trainable
         raise InvalidArgumentError(f"a model is a path, or the bytes of a file, but {type(model).__name__} came.")
     data = model if isinstance(model, bytes) else Path(model).read_bytes()
     imported = read_model(outline_of(memoryview(data)), trainable)
+    for warning in imported.warnings:
+        warn(warning)
     with session.lock:
         given = next(session.batch.function_names) if name is None else commands.check_id(name, "name")
 

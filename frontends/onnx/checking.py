@@ -1,13 +1,14 @@
 """Refuses what can be known to be wrong or unsupported in a model without any shapes."""
 
 import graphlib
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from tapewire.frontends.onnx import protos
+from tapewire.frontends.onnx.operators.random import ALWAYS_DRAWING
 from tapewire.frontends.onnx.operators.table import Operator
 from tapewire.frontends.onnx.schemas import Schema, schema_of
 from tapewire.wire.errors import InvalidArgumentError, TapewireError, UnimplementedError, located, shown
@@ -31,8 +32,13 @@ def check_model(model: ModelProto) -> None:
     """All that is unsupported is named at once, so that nobody mends one operator only to meet the next."""
     checker, opsets = _Checker(local_functions(model)), protos.opsets_of(model.opset_import)
     checker.graph(model.graph, ChainMap(), opsets)
+    for node in protos.nodes_within(model.graph.node):
+        if any(attribute.ref_attr_name for attribute in node.attribute):
+            raise InvalidArgumentError(f"{protos.title_of(node)} refers to a function's attribute, but is in none.")
     for function in checker.called(model.graph):
         with located(f"the model's function {shown(function.name)}"):
+            if any(x.ref_attr_name or x.type == AttributeProto.GRAPH for x in paced(function.attribute_proto)):
+                raise UnimplementedError("a graph or a reference as an attribute's default is not supported.")
             known = ChainMap(dict.fromkeys(function.input))
             checker.nodes(function.node, known, opsets | protos.opsets_of(function.opset_import))
             _require_known(function.output, known)
@@ -46,6 +52,25 @@ def check_model(model: ModelProto) -> None:
                 raise UnimplementedError("it is a sequence or optional, and a function gives only tensors.")
             if output.type.tensor_type.elem_type:
                 protos.dtype_of(output.type.tensor_type.elem_type)
+
+
+def may_draw(model: ModelProto) -> bool:
+    """Whether it has a random operator, or a Dropout whose training_mode is a constant that is true."""
+    flags = {
+        tensor.name if node is None else next(iter(node.output), ""): tensor
+        for tensor, node in protos.tensors_of(model)
+        if tensor.data_type == TensorProto.BOOL and not protos.is_external(tensor)
+    }
+    true = {name for name, tensor in paced(flags.items()) if protos.array_of(tensor).any()}
+    return any(
+        node.op_type in ALWAYS_DRAWING or (node.op_type == "Dropout" and not true.isdisjoint(node.input[2:]))
+        for node in protos.nodes_of(model)
+    )
+
+
+def _require_distinct(names: Iterable[str], what: str) -> None:
+    if repeated := [name for name, count in Counter(paced(names)).items() if count > 1]:
+        raise InvalidArgumentError(f"two {what} are named {shown(repeated[0])}.")
 
 
 def _require_known(names: Iterable[str], known: Mapping[str, None]) -> None:
@@ -80,6 +105,7 @@ class _Checker:
     def graph(self, graph: GraphProto, outer: ChainMap[str, None], opsets: Mapping[str, int]) -> None:
         if graph.sparse_initializer:
             raise UnimplementedError("sparse initializers are not supported.")
+        _require_distinct((x.name for x in graph.initializer), "initializers")
         known = outer.new_child(dict.fromkeys(x.name for x in paced([*graph.input, *graph.initializer])))
         self.nodes(graph.node, known, opsets)
         _require_known((output.name for output in graph.output), known)
@@ -89,6 +115,7 @@ class _Checker:
             pause()
             try:
                 _require_known(filter(None, node.input), known)
+                _require_distinct((x.name for x in node.attribute), "attributes")
                 for graph in protos.subgraphs_of(node):
                     self.graph(graph, known, opsets)
                 self._node(node, opsets)

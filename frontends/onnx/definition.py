@@ -9,7 +9,7 @@ from tapewire.executor.overhead import Footprint
 from tapewire.executor.runtime.dispatcher import Term
 from tapewire.executor.runtime.handles import Handle, ResourceVariable
 from tapewire.frontends.onnx import protos
-from tapewire.frontends.onnx.checking import check_model
+from tapewire.frontends.onnx.checking import check_model, may_draw
 from tapewire.frontends.onnx.interpreter import Interpreter
 from tapewire.frontends.onnx.outline import parsed_bytes
 from tapewire.frontends.onnx.source import OnnxSource
@@ -46,7 +46,7 @@ class OnnxDefinition(Definition):
                     self._titles[name] = tensor.name
                     if self.named[name].spec is not (wanted := protos.spec_of_tensor(tensor)):
                         raise InvalidArgumentError(f"it is {wanted}, but {shown(name)} is {self.named[name].spec}.")
-        return False
+        return may_draw(self._model)
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -69,6 +69,7 @@ class OnnxDefinition(Definition):
         wide = any(x.spec.dtype == FLOAT64 and param.dtype != "float64" for param, x in pairs)
         with closing(OnnxHost(trace, locate)) as host:
             captured = (value_of(trace.local(self.named[name])) for name in paced(self.source.weights))
-            interpreter = Interpreter(self._model, host, [Term(host.dispatcher, x) for x in captured], wide, folded)
+            weights = [Term(host.dispatcher, x) for x in captured]
+            interpreter = Interpreter(self._model, host, weights, host.draw, wide, folded)
             results = interpreter.run([Term(host.dispatcher, x) for x in given.values()])
         return [trace.dispatcher.op("Identity", x.handle) for x in results], None

@@ -24,7 +24,7 @@ from tapewire.wire.limits import FIXED
 from tapewire.wire.pauses import paced, pause
 
 # What Python and NumPy raise where an operator meets ranks or lengths that ONNX does not allow.
-_MISFITS = (ValueError, IndexError, ArithmeticError)
+_MISFITS = (ValueError, TypeError, IndexError, ArithmeticError)
 
 
 class _Scope(NamedTuple):
@@ -52,7 +52,8 @@ def _steps_of(node: NodeProto, inputs: Sequence[Any]) -> int:
 class Interpreter:
     """One trace of a model that has been checked. If it is `wide`, all its floats are float64, as a fit needs.
 
-    `folded` gives a tensor's value if the host has that at hand, with no question to the function's caller.
+    `draw` gives the next key of the random stream. `folded` gives a tensor's value if the host has that at hand, with
+    no question to the function's caller.
     """
 
     def __init__(
@@ -60,10 +61,12 @@ class Interpreter:
         model: ModelProto,
         host: Host,
         weights: Sequence[Operand],
+        draw: Callable[[], Operand],
         wide: bool = False,
         folded: Callable[[Any], Array | None] = lambda _: None,
     ) -> None:
-        self._model, self._host, self._weights, self._wide, self._folded = model, host, weights, wide, folded
+        self._model, self._host, self._weights, self._wide = model, host, weights, wide
+        self._draw, self._folded = draw, folded
         self._functions = local_functions(model)
         self._steps = 0
         # The node whose ops are being issued.
@@ -156,11 +159,9 @@ class Interpreter:
             for name, attribute in (schema.defaults | attributes).items()
             if name in schema.operator.attributes
         }
-        count = max((position + 1 for position, name in enumerate(node.output) if name), default=0)
+        use = Node(self._host, schema.version, schema.wanted_outputs(node), self._dtype, self._folded, self._draw)
         try:
-            return schema.operator.apply(
-                Node(self._host, schema.version, count, self._dtype, self._folded), inputs, values
-            )
+            return schema.operator.apply(use, inputs, values)
         except _MISFITS as error:
             specs = [x._spec if isinstance(x, Operand) else x for x in inputs]
             raise InvalidArgumentError(f"its attributes and its inputs, {shown(specs)}, do not fit: {error}.") from None

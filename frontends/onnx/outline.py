@@ -17,12 +17,14 @@ from tapewire.wire.pauses import pause
 # Protobuf's wire types: the sizes of the fixed ones, and the two others.
 _FIXED_SIZES, _VARINT, _DELIMITED = {1: 8, 5: 4}, 0, 2
 _MOST_DEPTH = 96
-_MOST_INLINE_BYTES = 4096
+MOST_INLINE_BYTES = 4096
 _TENSOR = TensorProto.DESCRIPTOR
 _DATA_FIELDS = {_TENSOR.fields_by_name[name].number: name for name in ("raw_data", "float_data", "double_data")}
 _EXTERNAL_DATA = _TENSOR.fields_by_name["external_data"].number
-# What the parser makes of a message, of any other field, and of each byte of a list of numbers.
-_MESSAGE_BYTES, _FIELD_BYTES, _NUMBER_BYTES = 320, 32, 12
+# What the parser makes of a message, of any other field, and of each number in a list.
+_MESSAGE_BYTES, _FIELD_BYTES, _NUMBER_BYTES = 320, 32, 32
+# Each byte of a varint but its last is one of these.
+_CONTINUING = bytes(range(128, 256))
 
 
 class Payload(NamedTuple):
@@ -99,7 +101,7 @@ class _Scanner:
         self.payloads: list[Payload] = []
         self.nbytes = 0
         self._data, self._lifts = data, lifts
-        self._fields = self._lifted = 0
+        self._fields = self._listed = self._lifted = 0
 
     def model(self) -> bytes:
         changed = self._message(ModelProto.DESCRIPTOR, 0, len(self._data), 0)
@@ -125,14 +127,15 @@ class _Scanner:
             kind, replacement = kinds.get(tag >> 3, bytes), None
             if lifts and tag >> 3 == _EXTERNAL_DATA:
                 raise external_data()
-            if lifts and tag >> 3 in _DATA_FIELDS and size > _MOST_INLINE_BYTES:
+            if lifts and tag >> 3 in _DATA_FIELDS and size > MOST_INLINE_BYTES:
                 replacement = reference(len(self.payloads)).SerializeToString()
                 self.payloads.append(Payload(_DATA_FIELDS[tag >> 3], data[body:at]))
                 self._lifted += size
             elif kind is str:
                 self._require_text(body, at)
             elif kind is int:
-                self.nbytes += _NUMBER_BYTES * size
+                self._require_room(at)
+                self._count_numbers(max(self._varints(body, at), size // 4))
             elif kind is not bytes:
                 self.nbytes += _MESSAGE_BYTES
                 if (inner := self._message(kind, body, at, depth + 1)) is not None:
@@ -153,6 +156,15 @@ class _Scanner:
             self._require_room(at)
         if self._fields > FIXED.max_onnx_fields:
             raise ResourceExhaustedError(f"the model's fields are past {FIXED.named('max_onnx_fields')}.")
+
+    def _varints(self, start: int, end: int) -> int:
+        return len(bytes(self._data[start:end]).translate(None, _CONTINUING))
+
+    def _count_numbers(self, count: int) -> None:
+        self._listed += count
+        self.nbytes += _NUMBER_BYTES * count
+        if self._listed > FIXED.max_onnx_listed_numbers:
+            raise ResourceExhaustedError(f"the model's lists are past {FIXED.named('max_onnx_listed_numbers')}.")
 
     def _require_room(self, read: int) -> None:
         if read - self._lifted > FIXED.max_onnx_graph_bytes:
@@ -176,7 +188,8 @@ class _Scanner:
         if tag < 8 or (tag & 7 != _VARINT and tag & 7 not in _FIXED_SIZES):
             raise malformed(f"byte {field} starts no field")
         if tag < 128 and (run := _run_of(tag).match(self._data, field, end)):
-            self.nbytes += _NUMBER_BYTES * (run.end() - field)
+            size = _FIXED_SIZES.get(tag & 7)
+            self._count_numbers((run.end() - field) // (1 + size) if size else self._varints(field, run.end()) // 2)
             return run.end()
         at = self._varint(at, end)[1] if tag & 7 == _VARINT else at + _FIXED_SIZES[tag & 7]
         if at > end:
@@ -185,7 +198,7 @@ class _Scanner:
 
     def _require_text(self, start: int, end: int) -> None:
         """The parser would give bytes for such a string."""
-        if end - start > _MOST_INLINE_BYTES:
+        if end - start > MOST_INLINE_BYTES:
             self._require_room(end)
         try:
             str(self._data[start:end], "utf-8")

@@ -9,10 +9,11 @@ from onnx import NodeProto, TensorProto
 
 from tapewire.executor.ops.spec import Spec
 from tapewire.frontends.onnx import protos
-from tapewire.frontends.onnx.checking import check_model
-from tapewire.frontends.onnx.outline import Outline, Payload, reference
+from tapewire.frontends.onnx.checking import check_model, may_draw
+from tapewire.frontends.onnx.exporters import exporter_of
+from tapewire.frontends.onnx.outline import MOST_INLINE_BYTES, Outline, Payload, reference
 from tapewire.frontends.onnx.source import OnnxSource
-from tapewire.frontends.onnx.weights import weights_of
+from tapewire.frontends.onnx.weights import untie_merged, weights_of
 from tapewire.wire.commands import Param
 from tapewire.wire.dtypes import Array
 from tapewire.wire.errors import ResourceExhaustedError, located, shown
@@ -42,6 +43,9 @@ class Imported(NamedTuple):
     params: list[Param]
     outputs: list[str]
     weights: list[Weight]
+    draws: bool
+    # For whoever trains it.
+    warnings: list[str]
 
     @property
     def weight_bytes(self) -> int:
@@ -70,17 +74,21 @@ def read_model(outline: Outline, trainable: bool) -> Imported:
     model.ClearField("training_info")
     check_model(model)
     params = list(map(protos.param_of, paced(protos.inputs_of(model.graph))))
+    exporter = exporter_of(model)
+    if trainable:
+        untie_merged(model.graph, exporter)
     # A tensor's message is the same object for as long as it is held.
-    learnt = {id(tensor): tensor for tensor in weights_of(model)}
-    weights: list[Weight] = []
+    learnt = {id(tensor): tensor for tensor in weights_of(model, exporter)}
+    weights, masks = list[Weight](), _Masks()
     room = FIXED.max_onnx_graph_bytes - len(outline.model)
     for tensor, node in protos.tensors_of(model):
         name = tensor.name if node is None or id(tensor) in learnt else next(iter(node.output), "")
         with located(f"the tensor {shown(name)}"):
             payload = _payload_of(tensor, outline.payloads)
             data = protos.array_of(tensor) if payload is None else protos.view_of(tensor, payload.data)
-        is_weight = id(tensor) in learnt and (trainable or data.size > 1)
-        if payload is None and not is_weight:
+        is_weight = id(tensor) in learnt and (not masks.holds(data, payload) if trainable else data.size > 1)
+        is_large = payload is not None or (data.nbytes > MOST_INLINE_BYTES and _is_data(node))
+        if not (is_large or is_weight):
             continue
         for field in _DATA_FIELDS:
             tensor.ClearField(field)
@@ -91,7 +99,22 @@ def read_model(outline: Outline, trainable: bool) -> Imported:
             tensor.raw_data = data.tobytes()
         else:
             raise ResourceExhaustedError(f"the model's attributes are past {FIXED.named('max_onnx_graph_bytes')}.")
-    return Imported(model.SerializeToString(), params, [output.name for output in model.graph.output], weights)
+    warnings = exporter.warnings([x.name for x in weights if x.is_variable]) if trainable else []
+    outputs = [output.name for output in model.graph.output]
+    return Imported(model.SerializeToString(), params, outputs, weights, may_draw(model), warnings)
+
+
+class _Masks:
+    """The tensors that hold -inf. An exporter may not say that they are no parameters, and decay would make NaN."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, bool] = {}
+
+    def holds(self, data: Array, payload: Payload | None) -> bool:
+        """Any number of weights may share a payload, which is read once."""
+        if payload is None or id(payload) not in self._found:
+            self._found[id(payload)] = bool(data.size and data.min() == -np.inf)
+        return self._found[id(payload)]
 
 
 def _payload_of(tensor: TensorProto, payloads: list[Payload]) -> Payload | None:

@@ -13,8 +13,10 @@ from tapewire.wire.errors import InvalidArgumentError, UnimplementedError, shown
 
 # The operators here follow ONNX up to these opsets. A later revision of one may mean something else.
 NEWEST = {"": 29, "ai.onnx.ml": 5}
-# These have a defining function, which needs what is not supported.
-_NOT_EXPANDED = {"Bernoulli", "Pack"}
+# It has a defining function, which needs what is not supported.
+_NOT_EXPANDED = {"Pack"}
+# Operators that ONNX lacks but exporters write, each with one whose schema suits it. Keras's exact GELU has an Erfc.
+_UNOFFICIAL = {("", "Erfc"): "Erf"}
 _KINDS = {"float": "f", "double": "f", "bfloat": "f", "int": "i", "uint": "i", "bool": "b"}
 
 
@@ -39,10 +41,10 @@ def _kind_of(value: Any) -> str:
 class Schema:
     """One revision of one operator. It has an `operator` if that is written here, and is otherwise expanded."""
 
-    def __init__(self, schema: defs.OpSchema) -> None:
+    def __init__(self, schema: defs.OpSchema, name: str) -> None:
         self._schema = schema
         self.version = schema.since_version
-        operator = OPERATORS.get((schema.domain, schema.name))
+        operator = OPERATORS.get((schema.domain, name))
         self.operator = operator if operator and operator.since <= self.version <= NEWEST[schema.domain] else None
         has_function = bool(schema.function_opset_versions or schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
         self.is_supported = self.operator is not None or (has_function and schema.name not in _NOT_EXPANDED)
@@ -52,6 +54,7 @@ class Schema:
         self.defaults = {name: x.default_value for name, x in attributes.items() if x.default_value.type}
         self.input_counts = range(schema.min_input, schema.max_input + 1)
         self.output_counts = range(schema.min_output, schema.max_output + 1)
+        self._has_many_outputs = any(x.option == defs.OpSchema.FormalParameterOption.Variadic for x in schema.outputs)
         allowed = {x.type_param_str: x.allowed_type_strs for x in schema.type_constraints}
         self._inputs = [
             _Input(
@@ -62,6 +65,12 @@ class Schema:
             )
             for x in schema.inputs
         ]
+
+    def wanted_outputs(self, node: NodeProto) -> int:
+        """An optional output with no name need not be computed. But one of a Split's still takes its share."""
+        if self._has_many_outputs:
+            return len(node.output)
+        return max((position + 1 for position, name in enumerate(node.output) if name), default=0)
 
     def check_inputs(self, values: Sequence[Any]) -> None:
         """Floats of any width will do, since a fit widens them."""
@@ -124,13 +133,13 @@ def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> Schema:
 @functools.lru_cache(1024)
 def _supported(domain: str, name: str, opset: int) -> Schema:
     title = shown(f"{domain}.{name}" if domain else name)
-    if not defs.has(name, domain):
+    if not defs.has(official := _UNOFFICIAL.get((domain, name), name), domain):
         raise UnimplementedError(f"the operator {title} is not supported.")
     if not 0 < opset <= (newest := defs.onnx_opset_version()):
         raise UnimplementedError(f"opset {opset} is not supported; the installed package onnx knows 1 to {newest}.")
-    if not defs.has(name, opset, domain):
+    if not defs.has(official, opset, domain):
         raise UnimplementedError(f"the operator {title} is not in opset {opset}.")
-    if not (schema := Schema(defs.get_schema(name, opset, domain))).is_supported:
+    if not (schema := Schema(defs.get_schema(official, opset, domain), name)).is_supported:
         within = f" in opset {opset}" * ((domain, name) in OPERATORS)
         raise UnimplementedError(f"the operator {title} is not supported{within}.")
     return schema
@@ -140,5 +149,5 @@ def coverage() -> dict[str, dict[str, Schema]]:
     """The latest revision of every operator that ONNX has, by domain and name."""
     found: dict[str, dict[str, Schema]] = {}
     for schema in sorted(defs.get_all_schemas(), key=lambda x: (x.domain, x.name)):
-        found.setdefault(schema.domain, {})[schema.name] = Schema(schema)
+        found.setdefault(schema.domain, {})[schema.name] = Schema(schema, schema.name)
     return found

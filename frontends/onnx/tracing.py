@@ -14,7 +14,7 @@ from tapewire.executor.runtime.kernels import run_kernel
 from tapewire.executor.runtime.runs import Updates
 from tapewire.frontends.formula.graph_host import GraphHost, Switch
 from tapewire.wire.dtypes import Array
-from tapewire.wire.errors import TapewireError
+from tapewire.wire.errors import FailedPreconditionError, TapewireError, UnimplementedError
 from tapewire.wire.pauses import pause
 
 
@@ -91,3 +91,12 @@ def _given(bound: BoundOp) -> dict[str, Any]:
 
 class OnnxHost(GraphHost):
     switch = _Folding
+
+    def draw(self) -> Term:
+        """A body or a replica would get the same key as every other, and so the same numbers."""
+        if self.in_body or any(x.spec.shards for x in self.trace.arguments):
+            raise UnimplementedError("random draws within a loop, or on parallel tensors, are not supported.")
+        try:
+            return Term(self.dispatcher, self.trace.draw())
+        except FailedPreconditionError:
+            raise UnimplementedError("Dropout is supported in training mode only if that is a constant.") from None

@@ -1,7 +1,5 @@
 """Tells a model's weights from its other constants, which training must leave alone."""
 
-import math
-import re
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
@@ -9,27 +7,26 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from tapewire.frontends.onnx import protos
 from tapewire.frontends.onnx.checking import FunctionKey, callee_key, local_functions
+from tapewire.frontends.onnx.exporters import Exporter
 from tapewire.frontends.onnx.operators.table import OPERATORS
-from tapewire.wire.errors import InvalidArgumentError
+from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError
 from tapewire.wire.limits import FIXED
 from tapewire.wire.pauses import paced
 
-# What torch.export writes of a model's parameters, and what its optimiser writes of a tensor that it has computed.
-_SIGNATURE, _FOLDED_FROM = "pkg.torch.export.ExportedProgram.graph_signature", "pkg.onnxscript.optimizer.folded_from"
 _STATISTICS = slice(3, 5)
 
 
-def weights_of(model: ModelProto) -> Iterator[TensorProto]:
+def weights_of(model: ModelProto, exporter: Exporter) -> Iterator[TensorProto]:
     """The float initializers that an output follows from as data, unless their exporter says otherwise.
 
     Then come the coefficients that a linear model has as attributes, which this makes tensors.
     """
-    graph, is_constant = model.graph, _exporters_constants(model)
-    reached = _Flow(local_functions(model)).reached(graph.node, (output.name for output in graph.output))
+    graph, flow = model.graph, _Flow(local_functions(model), exporter.tells_numbers_apart)
+    reached = flow.reached(graph.node, (output.name for output in graph.output))
     chosen = [
         tensor
         for tensor in paced(graph.initializer)
-        if tensor.name in reached and protos.dtype_of(tensor.data_type).kind == "f" and tensor.name not in is_constant
+        if tensor.name in reached and protos.dtype_of(tensor.data_type).kind == "f" and not exporter.is_constant(tensor)
     ]
     _untie_statistics(graph, {tensor.name: tensor for tensor in chosen})
     yield from chosen
@@ -46,8 +43,8 @@ def weights_of(model: ModelProto) -> Iterator[TensorProto]:
 class _Flow:
     """Follows data back from outputs. A size, a scale of Resize or a running mean is not data."""
 
-    def __init__(self, functions: Mapping[FunctionKey, FunctionProto]) -> None:
-        self._functions = functions
+    def __init__(self, functions: Mapping[FunctionKey, FunctionProto], with_settings: bool) -> None:
+        self._functions, self._with_settings = functions, with_settings
         self._within: dict[FunctionKey, set[str]] = {}
 
     def reached(self, nodes: Iterable[NodeProto], outputs: Iterable[str], depth: int = 0) -> set[str]:
@@ -66,30 +63,22 @@ class _Flow:
             if key not in self._within:
                 self._within[key] = self.reached(function.node, function.output, depth)
             return (name for name, own in zip(node.input, function.input, strict=False) if own in self._within[key])
-        operator = OPERATORS.get(key[:2])
-        return (name for position, name in enumerate(node.input) if operator is None or operator.is_data(position))
+        if (operator := OPERATORS.get(key[:2])) is None:
+            return list(node.input)
+        return (name for position, name in enumerate(node.input) if operator.is_data(position, self._with_settings))
 
 
-def _exporters_constants(model: ModelProto) -> set[str]:
-    """Two exporters make initializers of the numbers in a network's code, such as an epsilon or a mask."""
-    graph = model.graph
-    if model.producer_name == "tf2onnx":
-        return {tensor.name for tensor in paced(graph.initializer) if not tensor.dims}
-    signature = {entry.key: entry.value for entry in graph.metadata_props}.get(_SIGNATURE, "")
-    roles = {name: role for role, name in re.findall(r"\b(PARAMETER|BUFFER|CONSTANT_TENSOR) target='(.*?)'", signature)}
-    origins = {
-        value.name: re.findall(r"'(.*?)'", entry.value)
-        for value in paced(graph.value_info)
-        for entry in value.metadata_props
-        if entry.key == _FOLDED_FROM
-    }
-
-    def is_constant(tensor: TensorProto) -> bool:
-        if "PARAMETER" in map(roles.get, [tensor.name, *origins.get(tensor.name, ())]):
-            return False
-        return tensor.name in roles or tensor.name in origins or math.prod(tensor.dims) == 1
-
-    return {tensor.name for tensor in paced(graph.initializer) if signature and is_constant(tensor)}
+def untie_merged(graph: GraphProto, exporter: Exporter) -> None:
+    """Gives back their own initializers to tensors that only happened to be equal, as a new network's biases are."""
+    given, room = {tensor.name: tensor for tensor in paced(graph.initializer)}, FIXED.max_onnx_graph_bytes
+    for node in paced(graph.node):
+        tensor = given.get(node.input[0]) if callee_key(node) == ("", "Identity", "") and node.input else None
+        if tensor is None or protos.dtype_of(tensor.data_type).kind != "f" or not exporter.has_merged(node.output[0]):
+            continue
+        if (room := room - tensor.ByteSize()) < 0:
+            raise ResourceExhaustedError(f"the model's equal weights are past {FIXED.named('max_onnx_graph_bytes')}.")
+        graph.initializer.append(tensor)
+        graph.initializer[-1].name, node.output[0] = node.output[0], ""
 
 
 def _untie_statistics(graph: GraphProto, weights: Mapping[str, TensorProto]) -> None:

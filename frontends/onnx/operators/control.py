@@ -102,6 +102,8 @@ class _Loop:
         body = self._node.traced([*specs_of(self._carries), _COUNT], turn)
         starts = self._condition is None or number(self._condition, "the condition")
         count = max(number(self._count, "the count"), 0) if starts else 0
+        if count > FIXED.max_loop_turns:
+            raise ResourceExhaustedError(f"its count is {count}, which is past {FIXED.named('max_loop_turns')}.")
         return self._node.host.scan(body, self._carries, [positions(self._true, count)])
 
     def _goes_on(self, condition: Any, index: Any) -> Any:

@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from tapewire.executor.ops.notation import op
 from tapewire.frontends.onnx.operators.node import Node
-from tapewire.frontends.onnx.operators.registry import ElementType, Fixed, operator
+from tapewire.frontends.onnx.operators.registry import ElementType, Fixed, Setting, operator
 from tapewire.library.basic import clip
 from tapewire.library.networks.layers import gelu
 from tapewire.library.operands import as_dtype, select
@@ -32,7 +32,7 @@ def _test(name: str) -> Callable[..., Any]:
 
 
 _SAME_NAMES = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Relu Round "
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Exp Expm1 Floor Log Log1p Neg Reciprocal Relu Round "
     "Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"
 )
 _FOLDS = {"Add": "AddV2", "Sum": "AddV2", "Sub": "Sub", "Mul": "Mul", "Max": "Maximum", "Min": "Minimum"}
@@ -74,7 +74,7 @@ def _mod(a: Any, b: Any, *, fmod: Literal[0, 1]) -> Any:
 
 
 @operator("Pow")
-def _pow(x: Any, y: Fixed) -> Any:
+def _pow(x: Any, y: Setting) -> Any:
     if x.dtype.kind != "f" and y.dtype.kind != "f":  # the fraction that a negative power gives is cut off
         return as_dtype(select((y < 0) & (abs(x) != 1), 0, x ** abs(y)), x.dtype)
     return as_dtype(x ** (as_dtype(y, x.dtype) if x.dtype in (FLOAT32, FLOAT64) else y), x.dtype)
@@ -91,7 +91,7 @@ def _where(condition: Fixed, x: Any, y: Any) -> Any:
 
 
 @operator("Clip")
-def _clip(x: Any, min: Fixed = None, max: Fixed = None) -> Any:
+def _clip(x: Any, min: Setting = None, max: Setting = None) -> Any:
     bounds = (bound if bound is None or isinstance(bound, float) else bound.reshape(()) for bound in (min, max))
     return as_dtype(clip(x, *bounds), x.dtype)
 

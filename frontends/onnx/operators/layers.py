@@ -1,15 +1,15 @@
-"""Products, normalisation, dropout and quantisation."""
+"""Products, normalisation and quantisation."""
 
 from typing import Any, Literal
 
 from onnx import TensorProto
 
 from tapewire.executor.ops.notation import op
-from tapewire.frontends.onnx.operators.node import Node, lengthwise, number
+from tapewire.frontends.onnx.operators.node import Node, lengthwise
 from tapewire.frontends.onnx.operators.registry import ElementType, Fixed, operator
 from tapewire.library.networks.layers import layer_norm
 from tapewire.library.operands import along, as_dtype, axis_in, positions, require_rank, select
-from tapewire.wire.dtypes import BOOL, DTYPES, FLOAT16, FLOAT32, FLOAT64, INT32
+from tapewire.wire.dtypes import DTYPES, FLOAT16, FLOAT32, FLOAT64, INT32
 from tapewire.wire.errors import InvalidArgumentError, UnimplementedError
 from tapewire.wire.pauses import paced
 
@@ -139,14 +139,6 @@ def _local_response_normalization(x: Any, *, size: int, alpha: float, beta: floa
     squares = op("Pad", op("Square", precise(x)), paddings=[(0, 0), (before, after), *[(0, 0)] * (x.ndim - 2)])
     total = op("AddN", *(along(squares, 1, slice(at, at + channels)) for at in paced(range(before + after + 1))))
     return as_dtype(x / (total * (alpha / size) + bias) ** beta, x.dtype)
-
-
-@operator("Dropout", since=7)
-def _dropout(x: Any, ratio: Fixed = None, training_mode: Fixed = None, *, node: Node, seed: int = 0) -> tuple[Any, Any]:
-    is_training = training_mode is not None and number(training_mode, "training_mode")
-    if is_training and (ratio is None or number(ratio, "ratio")):
-        raise UnimplementedError("Dropout in training_mode is not supported; export the model for inference.")
-    return x, node.filled(x.shape, 1, BOOL if node.version >= 10 else x.dtype) if node.outputs > 1 else None
 
 
 def _beside(x: Any, parameter: Any, axis: int, block_size: int) -> Any:

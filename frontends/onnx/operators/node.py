@@ -35,6 +35,8 @@ class Node(NamedTuple):
     dtype: Callable[[int], DType]
     # A tensor's value, if the host has it at hand. None says nothing.
     folded: Callable[[Any], Array | None]
+    # The next key of the random stream.
+    draw: Callable[[], Any]
 
     def constant(self, value: Any, dtype: DType | None = None) -> Any:
         if isinstance(value, Operand):

@@ -13,8 +13,10 @@ from tapewire.frontends.onnx.operators.node import Node
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# An input that is not data, and so never a weight: a shape, an index, a bound or a statistic. Data is `Any`.
+# An input that is not data, and so never a weight: a shape, an index or a statistic. Data is `Any`.
 Fixed: TypeAlias = Annotated[Any, "fixed"]
+# An exponent or a bound. It is data only in the files of an exporter that tells such a parameter from a plain number.
+Setting: TypeAlias = Annotated[Any, "setting"]
 # An attribute that is a list of a model's weights, or the tensor that has been made of it.
 Learnt: TypeAlias = Annotated[Any, "learnt"]
 # An attribute that is one of TensorProto's data types.
@@ -43,8 +45,9 @@ class Operator:
         results = self._function(*inputs, **attributes, **({"node": node} if self._takes_node else {}))
         return results if isinstance(results, tuple) else (results,)
 
-    def is_data(self, position: int) -> bool:
-        return bool(self._inputs) and self._inputs[min(position, len(self._inputs) - 1)] is not Fixed
+    def is_data(self, position: int, with_settings: bool) -> bool:
+        kind = self._inputs[min(position, len(self._inputs) - 1)] if self._inputs else Fixed
+        return with_settings if kind is Setting else kind is not Fixed
 
     def choices(self, name: str) -> list[Any]:
         """Empty if the attribute may have any value."""

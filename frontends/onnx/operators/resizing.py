@@ -14,10 +14,10 @@ from tapewire.executor.ops.notation import op
 from tapewire.frontends.onnx.operators.layers import precise
 from tapewire.frontends.onnx.operators.node import Node, axes_of, lengthwise, numbers, one_each, require_table
 from tapewire.frontends.onnx.operators.registry import Fixed, operator
-from tapewire.library.operands import as_dtype, moved, positions, require_rank, select
+from tapewire.library.operands import along, as_dtype, moved, positions, require_rank, select
 from tapewire.wire.dtypes import FLOAT64, INT64, Array
 from tapewire.wire.errors import InvalidArgumentError, UnimplementedError, shown
-from tapewire.wire.pauses import paced
+from tapewire.wire.pauses import in_runs, paced
 
 _Coordinates: TypeAlias = Literal[
     "half_pixel",
@@ -73,13 +73,16 @@ def _weights(
     squeeze = min(axis.scale, 1) if antialias else 1
     reach = math.ceil((1 if cubic_a is None else 2) / squeeze)
     require_table(2 * reach * len(places), "the interpolation")
-    taps = np.floor(places) + np.arange(1 - reach, reach + 1)[:, None]
-    distance = np.abs(taps - places) * squeeze
-    weights = np.maximum(1 - distance, 0) if cubic_a is None else _cubic(distance, cubic_a, np.where)
-    if exclude_outside:
-        weights = weights * ((taps >= 0) & (taps < axis.size))
-    total = weights.sum(0)
-    return taps, weights / np.where(total == 0, 1, total)
+    taps, weights = [], []
+    for run in in_runs(places):
+        taps.append(np.floor(run) + np.arange(1 - reach, reach + 1)[:, None])
+        distance = np.abs(taps[-1] - run) * squeeze
+        shares = np.maximum(1 - distance, 0) if cubic_a is None else _cubic(distance, cubic_a, np.where)
+        if exclude_outside:
+            shares = shares * ((taps[-1] >= 0) & (taps[-1] < axis.size))
+        total = shares.sum(0)
+        weights.append(shares / np.where(total == 0, 1, total))
+    return np.hstack(taps), np.hstack(weights)
 
 
 def _as_meant(scale: float) -> Fraction:
@@ -89,12 +92,14 @@ def _as_meant(scale: float) -> Fraction:
 
 
 def _sized(sizes: list[int], scales: list[float], wanted: list[int], policy: str) -> list[_Axis]:
-    if bool(scales) == bool(wanted) or min(scales or wanted) <= 0:
+    """Only an axis that is empty already may be asked to be."""
+    if bool(scales) == bool(wanted) or any(n <= 0 < size for n, size in zip(scales or wanted, sizes, strict=False)):
         raise InvalidArgumentError(f"it needs either scales or sizes above 0, not {shown(scales)} and {shown(wanted)}.")
     if scales:
         pairs = zip(sizes, map(_as_meant, one_each(scales, len(sizes), "scales")), strict=True)
         return [_Axis(size, math.floor(size * scale), float(scale)) for size, scale in pairs]
-    axes = [_Axis(size, n, n / size) for size, n in zip(sizes, one_each(wanted, len(sizes), "sizes"), strict=True)]
+    lengths = zip(sizes, one_each(wanted, len(sizes), "sizes"), strict=True)
+    axes = [_Axis(size, n, 1 if n == size else n / size) for size, n in lengths]
     if policy == "stretch":
         return axes
     scale = (min if policy == "not_larger" else max)(axis.scale for axis in axes)
@@ -130,6 +135,9 @@ def _resize(
     y = x if mode == "nearest" else precise(x) if x.dtype.kind == "f" else x.astype(FLOAT64)
     for k, axis in zip(which, resized, strict=True):
         if axis == _Axis(axis.size, axis.size, 1):
+            continue
+        if not axis.wanted:
+            y = along(y, k, slice(0))
             continue
         require_table(axis.wanted, "the interpolation")
         places = np.round(axis.places(coordinate_transformation_mode), _DECIMALS)

@@ -6,6 +6,7 @@ from tapewire.frontends.onnx.operators import (
     elementwise,
     indexing,
     layers,
+    random,
     recurrent,
     reductions,
     resizing,

@@ -34,6 +34,34 @@ def graph(nodes, opset=18):
         (model("g (seq(float[1]) x) => (int64 y) { y = SequenceLength(x) }"), "UNIMPLEMENTED", ["sequence"]),
         (graph("y = Relu(z)  z = Relu(y)"), "INVALID_ARGUMENT", ["Relu node 'y'", "'z'"]),
         (graph("y = Relu(x)  y = Relu(x)"), "INVALID_ARGUMENT", ["already"]),
+        (graph("y = Elu <alpha = 1.0, alpha = 2.0> (x)"), "INVALID_ARGUMENT", ["two attributes", "'alpha'"]),
+        (graph("y = Elu <alpha: float = @a> (x)"), "INVALID_ARGUMENT", ["is in none"]),
+        (
+            model("g (float x) => (float y) <float w = {1}, float w = {2}> { y = Add(x, w) }"),
+            "INVALID_ARGUMENT",
+            ["two initializers", "'w'"],
+        ),
+        (model("g (float[1, 1, 2] x, float a) => (float y) { y = GridSample(x, a) }"), "INVALID_ARGUMENT", ["not fit"]),
+        (
+            model(
+                """g (bool c) => (float y) { y = own.F(c) }
+                <domain: "own"> F <b: graph = b () => (float nowhere) {}> (c) => (y) {
+                    y = If <then_branch: graph = @b, else_branch: graph = @b> (c)
+                }"""
+            ),
+            "UNIMPLEMENTED",
+            ["default"],
+        ),
+        (
+            model(
+                """g (float x) => (float y) {
+                    y = Loop <body = b (int64 i, bool c, float v) => (bool c, float w) { w = Sin(v) }> (n, "", x)
+                }""",
+                n=10**11,
+            ),
+            "RESOURCE_EXHAUSTED",
+            ["max_loop_turns"],
+        ),
         (graph("y = Relu(x, x)"), "INVALID_ARGUMENT", ["2 input"]),
         (graph("y = Concat(x, x)"), "INVALID_ARGUMENT", ["'axis' is required"]),
         (graph("y = Softmax <axis = 0.5> (x)"), "INVALID_ARGUMENT", ["'axis'", "INT"]),
@@ -84,6 +112,24 @@ def test_a_graph_past_its_limit_is_refused_before_it_is_parsed(caller):
     found = line()
     found.doc_string = " " * (FIXED.max_onnx_graph_bytes + 1)
     problem(define(caller, found), "RESOURCE_EXHAUSTED", "max_onnx_graph_bytes")
+
+
+def test_numbers_of_one_byte_count_for_what_they_will_take(caller):
+    def field(tag, body):
+        length = [len(body) >> shift & 127 | 128 for shift in (0, 7, 14)]
+        return bytes([tag, *length, len(body) >> 21]) + body
+
+    # The model's graph, an initializer of that, and its int64_data.
+    file = field(0x3A, field(0x2A, field(0x3A, b"\x01" * (FIXED.max_onnx_listed_numbers + 1))))
+    problem(define(caller, file), "RESOURCE_EXHAUSTED", "max_onnx_listed_numbers")
+
+
+def test_a_long_list_of_integers_is_kept_as_a_tensor_and_not_in_the_graph():
+    found = model("g (int64 x) => (int64[3000] y) { y = Add(x, table) }")
+    found.graph.initializer.append(helper.make_tensor("table", TensorProto.INT64, [3000], range(3000)))
+    imported = read_model(outline_of(memoryview(found.SerializeToString())), trainable=True)
+    assert len(imported.model) < 1000
+    assert imported.arrays()[0].tolist() == list(range(3000))
 
 
 def test_tiny_messages_count_for_what_they_will_take():

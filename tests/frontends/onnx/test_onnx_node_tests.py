@@ -26,6 +26,8 @@ async def test_none_is_wrong_and_nearly_all_are_supported():
             inputs, expected = case.data_sets[0]
             if not all(isinstance(x, np.ndarray | np.generic) and x.dtype.name in DTYPES for x in [*inputs, *expected]):
                 continue
+            if "bernoulli" in case.name:  # it expects NumPy's own draws
+                continue
             try:
                 function = await context.load_onnx(case.model.SerializeToString())
                 results = function(*map(np.asarray, inputs))

@@ -1,4 +1,4 @@
-"""What ONNX's node tests leave out: old opsets, control flow, local functions, scikit-learn, and what is a weight."""
+"""What ONNX's node tests leave out: old opsets, control flow, local functions, random draws and scikit-learn."""
 
 import numpy as np
 import pytest
@@ -164,25 +164,53 @@ def test_bfloat16_is_read_as_float32_and_a_cast_to_it_rounds(blocking):
     assert function([1 + 2**-8, 1 + 3 * 2**-8, 0.1]).numpy().tolist() == [1, 1 + 2**-6, -0.2001953125]
 
 
-def test_statistics_scales_and_shapes_are_no_weights(blocking):
-    """The variance is the very initializer that the scale is, as an exporter leaves a new network."""
-    text = """g (float[1, 2, 2] x) => (float[] y) {
-        variance = Identity(ones)  a = BatchNormalization <epsilon = 0.0> (x, ones, bias, mean, variance)
-        b = Resize(a, "", scales)  whole = Cast <to = 7> (sizes)  c = Reshape(b, whole)  y = Mul(c, gain)
+def test_the_erfc_that_keras_writes_is_understood(blocking):
+    y, gradient = slope(blocking, load(blocking, model("g (float[2] x) => (float[2] y) { y = Erfc(x) }")), [0.5, 6])
+    np.testing.assert_allclose(y, special.erfc([0.5, 6]), rtol=1e-5)
+    np.testing.assert_allclose(gradient, -2 / np.sqrt(np.pi) * np.exp([-0.25, -36]), rtol=1e-5)
+
+
+def test_a_part_with_no_name_still_takes_its_share(blocking):
+    assert load(blocking, model('g (float[2] x) => (float[] y) { y, "" = Split(x) }'))([1, 2]).numpy().tolist() == [1]
+
+
+def test_an_empty_batch_is_resized(blocking):
+    function = load(blocking, model('g (float[N, 2] x) => (float[] y) { y = Resize(x, "", "", s) }', s=[0, 4]))
+    assert function(np.ones((0, 2))).numpy().shape == (0, 4)
+
+
+@pytest.mark.parametrize(
+    ("node", "mean", "deviation"),
+    [
+        ("RandomNormal <shape = [4000], mean = 3.0, scale = 2.0> ()", 3, 2),
+        ("RandomNormalLike(x)", 0, 1),
+        ("RandomUniform <shape = [4000]> ()", 0.5, 12**-0.5),
+        ("RandomUniformLike <low = -1.0, high = 5.0> (x)", 2, 3**0.5),
+        ("Bernoulli(x)", 0.2, 0.4),
+        ("Dropout(x, ratio, training)", 0.2, 0.1),
+    ],
+)
+def test_each_call_draws_afresh(blocking, node, mean, deviation):
+    file = model(f"g (float[N] x) => (float[N] y) {{ y = {node} }}", ratio=np.float32(0.2), training=True)
+    function = load(blocking, file)
+    first, second = blocking.read([function(np.full(4000, 0.2)) for _ in range(2)])
+    assert first.dtype == np.float32
+    np.testing.assert_allclose([first.mean(), first.std()], [mean, deviation], atol=0.12 * deviation)  # 7 sigma
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.12
+
+
+def test_a_dropouts_gradient_has_the_mask_of_its_value(blocking):
+    text = 'g (float[N] x) => (float[N] y) { y = Dropout(x, "", training) }'
+    y, gradient = slope(blocking, load(blocking, model(text, training=True)), np.ones(100))
+    assert set(y) == {0, 2}
+    assert y.tolist() == gradient.tolist()
+
+
+def test_a_loop_does_not_repeat_one_draw(caller):
+    text = """g (float x, int64 n) => (float y) {
+        y = Loop <body = b (int64 i, bool c, float v) => (bool c, float w) { w = RandomNormalLike(v) }> (n, "", x)
     }"""
-    floats = {
-        "ones": [1, 1],
-        "bias": [0, 0],
-        "mean": [1, 1],
-        "scales": [1, 1, 2],
-        "sizes": [8],
-        "gain": 1,
-        "unused": [1],
-    }
-    function = load(blocking, model(text, **{name: np.float32(x) for name, x in floats.items()}), trainable=True)
-    assert list(function.weights) == ["ones", "bias", "gain"]
-    function.weights["ones"].assign(4)
-    assert function(np.full((1, 2, 2), 2)).numpy().tolist() == [4] * 8
+    problem(define(caller, model(text)), "UNIMPLEMENTED", "within a loop")
 
 
 SKLEARN = np.load(DATA / "sklearn.npz")
