@@ -6,16 +6,18 @@ the result is masked, the operand's row is cleaned before the rule multiplies by
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tapewire.executor.ops.math.einsum import read_equation
 from tapewire.executor.ops.nn.convolution import geometry
 from tapewire.executor.ops.notation import op
 from tapewire.executor.ops.record import BoundOp
+from tapewire.executor.ops.spec import spec
 from tapewire.executor.runtime.dispatcher import Term
 from tapewire.gradients.masks.algebra import Mask, any_along, both, either, in_full, masked, negated, with_rank
 from tapewire.gradients.masks.patterns import Contribution, Cotangents, Literals, Pattern
 from tapewire.gradients.masks.step import Hazard, PathStep, Pin, Pinnable
+from tapewire.wire.dtypes import FLOAT32
 
 # A label for each axis, as in Einsum. None is an axis that lines up with no other.
 Axes: TypeAlias = Sequence[Hashable]
@@ -97,8 +99,8 @@ class Contraction(Pattern):
 
     def indicator(self, step: PathStep, j: int, hides: bool) -> Term:
         """Ones in the place of operand j, but for its exact zeros if it `hides`."""
-        spec = step.bound.inputs[j]
-        return in_full(self._nonzero(step, j) if hides else True, spec, step.quiet).astype(spec.dtype)
+        like = step.bound.inputs[j]
+        return in_full(self._nonzero(step, j) if hides else True, like, step.quiet).astype(like.dtype)
 
     def _unfixed(self, step: PathStep) -> Mask:
         """The results that are not a sum of exact zeros."""
@@ -108,13 +110,17 @@ class Contraction(Pattern):
             found = both(found, projected(self._nonzero(step, j), labels.inputs[j], labels.result))
         return found
 
+    def _reached_inputs(self, step: PathStep, reached: Mask) -> list[Mask]:
+        """For each input, the rows that go into some result that is reached."""
+        labels = self.labels(step.bound)
+        return [projected(reached, labels.result, axes) for axes in labels.inputs]
+
     def backward(self, step: PathStep, gs: Cotangents) -> Iterator[Contribution]:
         assert gs[0] is not None
         g, reached = gs[0]
-        labels = self.labels(step.bound)
         if step.past_pole:
             g = masked(g, self._unfixed(step))
-        rows = [projected(reached, labels.result, axes) for axes in labels.inputs]
+        rows = self._reached_inputs(step, reached)
         others = (j for j in range(len(rows)) if any(i != j for i in step.moving))
         for i, value in step.partials([g], {j: masked(step.recorded_input(j), rows[j]) for j in others}):
             mask = self._mask(step, i, reached, rows[i]) if step.upstream[i] else self._own_mask(step, i, rows[i])
@@ -146,3 +152,33 @@ class Contraction(Pattern):
 
     def pins(self, step: PathStep) -> list[Pin]:
         return [Pin(negated(self._unfixed(step)))]
+
+
+class Convolution(Contraction):
+    """Conv2D or its transpose. A pixel goes only into the windows around it, and only into its own group."""
+
+    def _reached_inputs(self, step: PathStep, reached: Mask) -> list[Mask]:
+        images, filters = super()._reached_inputs(step, reached)
+        found = geometry(step.bound)
+        if isinstance(reached, Term) and found.filters.size and found.images.size:
+            reached = Term(step.quiet, with_rank(reached, 4).handle)
+            if reached.shape[1:3] != (1, 1) or (found.groups > 1 and reached.shape[3] > 1):
+                images = _reached_pixels(step.bound, reached)
+        return [images, filters]
+
+
+def _reached_pixels(bound: BoundOp, reached: Term) -> Any:
+    """The adjoint op carries the mask back, with a channel for each group."""
+    (pixels, filters), (result,), groups = bound.inputs, bound.outputs, geometry(bound).groups
+    if reached.shape[3] > 1:
+        reached = op("Any", reached.reshape(*reached.shape[:3], groups, -1), axis=4)
+    marks = op("BroadcastTo", reached.astype(FLOAT32), shape=(*result.shape[:3], groups))
+    taps, shape = marks.full(spec(FLOAT32, (*filters.shape[:2], 1, groups)), 1), (*pixels.shape[:3], groups)
+    moves = {name: value for name, value in bound.attrs.items() if name != "shape"}
+    if bound.op.name == "Conv2D":
+        read = op("Conv2DTranspose", marks, taps, shape=shape, **moves) != 0
+    else:
+        read = op("Conv2D", marks, taps, **moves) != 0
+    if groups == 1:
+        return read
+    return op("BroadcastTo", read[..., None], shape=(*shape, pixels.shape[3] // groups)).reshape(pixels.shape)

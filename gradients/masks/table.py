@@ -23,7 +23,7 @@ from tapewire.gradients.masks.patterns import (
     Writing,
     scales,
 )
-from tapewire.gradients.masks.products import Contraction, convolution_labels, einsum_labels, matmul_labels
+from tapewire.gradients.masks.products import Contraction, Convolution, convolution_labels, einsum_labels, matmul_labels
 from tapewire.gradients.masks.step import Hazard, PathStep, is_ordinary
 from tapewire.gradients.registry import real_value
 
@@ -156,7 +156,8 @@ _assign("MatrixDeterminant _Cofactors _CofactorsSlope", Batched(2))
 _assign("Eig SelfAdjointEigV2 Svd", Spectral(2, Hazard.POLE))
 _assign("MatMul BatchMatMulV2 _ComplexBatchMatMul", Contraction(matmul_labels))
 _assign("Einsum", Contraction(einsum_labels))
-_assign("Conv2D Conv2DTranspose _Conv2DFilter", Contraction(convolution_labels))
+_assign("Conv2D Conv2DTranspose", Convolution(convolution_labels))
+_assign("_Conv2DFilter", Contraction(convolution_labels))
 
 _NESTED, _WITH_POLES, _OPAQUE = Nested(), Elementwise(Hazard.POLE), Pattern()
 

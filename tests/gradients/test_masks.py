@@ -280,3 +280,23 @@ def test_a_masked_row_of_a_product_gets_nothing_from_an_infinite_factor(either_t
         gradient = tw.grad(lambda n, product=product: product(n)[0])
         for function in (gradient, either_tier.function(gradient)):
             assert function(matrix).numpy().tolist() == [[inf, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(("layer", "groups"), [(tw.conv, 1), (tw.conv, 2), (tw.conv_transpose, 2)])
+def test_a_convolution_hides_the_pixels_that_only_masked_windows_hold(either_tier, layer, groups):
+    rng = np.random.default_rng(0)
+    whole, kernel = rng.normal(size=(1, 9, 4)), either_tier.tensor(rng.normal(size=(2, 4 // groups, 4)))
+    gapped = whole.copy()
+    gapped[0, 4, 3] = nan
+    seen = ~np.isnan(layer(gapped, kernel, 2, 1, 3, groups).numpy())
+    assert not seen.all()
+
+    def loss(k, scale, x):
+        return tw.sum(tw.where(seen, layer(x * scale, k, 2, 1, 3, groups) ** 2, 0))
+
+    gradients = tw.grad(loss, (0, 1))
+    expected = either_tier.read(gradients(kernel, 1.5, whole))
+    for function in (gradients, either_tier.function(gradients)):
+        found = either_tier.read(function(kernel, either_tier.tensor(1.5), either_tier.tensor(gapped)))
+        for a, b in zip(found, expected, strict=True):
+            np.testing.assert_allclose(a, b, 1e-12, equal_nan=False)
