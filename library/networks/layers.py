@@ -8,6 +8,7 @@ from tapewire.library.elementary import ndtr
 from tapewire.library.operands import (
     Axes,
     along,
+    anchor,
     as_dtype,
     axes_in,
     axis_in,
@@ -22,6 +23,7 @@ from tapewire.library.operands import (
     require_rank,
     select,
     tensor,
+    tensors,
 )
 from tapewire.library.registry import subject
 from tapewire.library.static import static
@@ -53,6 +55,11 @@ def silu(x: Any) -> Any:
     return x * op("Sigmoid", x)
 
 
+def _real_beside(x: Any, *parameters: Any) -> Any:
+    """The input of a first layer may be an array, and only its parameters tensors."""
+    return real(tensors(x, anchor(x, *parameters))[0])
+
+
 def _spread(x: Any, axes: list[int]) -> tuple[Any, Any, Any]:
     """The mean, x less that, and the variance."""
     x = _for_squares(x)
@@ -70,7 +77,7 @@ def _normalised(x: Any, centred: Any, variance: Any, scale: Any, offset: Any, ep
 @networks
 def layer_norm(x: Any, scale: Any = None, offset: Any = None, axis: Axes = -1, epsilon: float = 1e-5) -> Any:
     """(x - mean) / sqrt(variance + epsilon) along these axes, times `scale`, plus `offset`."""
-    x = real(x)
+    x = _real_beside(x, scale, offset)
     _, centred, variance = _spread(x, axes_in(x.ndim, axis))
     return _normalised(x, centred, variance, scale, offset, epsilon)
 
@@ -90,7 +97,7 @@ def batch_norm(
     For training, give `momentum` too: the batch's own are used, and the two variables move that far towards them.
     Each replica uses its own shard's, and mirrored variables move towards the replicas' average.
     """
-    x = real(x)
+    x = _real_beside(x, scale, offset, mean, variance)
     require_rank(x, "x", 2)
     if (mean is None) != (variance is None) or (mean is None and momentum is not None):
         raise InvalidArgumentError("batch_norm takes `mean` and `variance` together, and `momentum` only with them.")

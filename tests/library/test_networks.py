@@ -112,6 +112,12 @@ def test_running_statistics_follow_the_batches(blocking):
     close(variance.numpy(), 0.25 + 0.75 * x.var(0, ddof=1))
 
 
+def test_normalising_an_array_by_tensors(blocking):
+    x, scale = normal(5, 3), blocking.tensor([1.0, 2, 3])
+    for norm, axis in [(tw.layer_norm, 1), (tw.batch_norm, 0)]:
+        close(norm(x, scale, epsilon=0).numpy(), stats.zscore(x, axis) * [1, 2, 3])
+
+
 def test_replicas_with_uneven_batches(url):
     with tw.connect_blocking(url, replicas=2) as ctx:
         for x, kernel in [(normal(5, 6, 2), normal(3, 2, 2)), (normal(3, 4, 3, 3, 1), normal(2, 2, 2, 1, 2))]:
