@@ -2,10 +2,9 @@
 
 import ctypes
 import functools
-import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,16 +16,12 @@ from tapewire.executor.compiler.native.llvm import entry, jit
 from tapewire.executor.compiler.native.llvm.ir import Module
 from tapewire.executor.compiler.native.loops import FAILED, PAUSED, STOPPED, Stop, TooMany, Unmet
 from tapewire.executor.compiler.native.lowering.tensors import Allocation, LazyTensor
-from tapewire.executor.compiler.native.nests.instructions import (
-    ControlFlow,
-    Instruction,
-    Interpreted,
-    NativeProgram,
-)
+from tapewire.executor.compiler.native.nests.instructions import ControlFlow, Interpreted, NativeProgram
+from tapewire.executor.compiler.native.stages import in_stages
 from tapewire.executor.compiler.plans.loops import too_many_iterations
 from tapewire.executor.compiler.plans.plan import Plan
 from tapewire.executor.compiler.plans.stacks import Stacks, with_stacks
-from tapewire.executor.ir.graph_ops import IF, LOOP
+from tapewire.executor.ir.graph_ops import LOOP
 from tapewire.executor.ops.arrays.views import unmet
 from tapewire.executor.ops.record import INLINE_COST
 from tapewire.executor.ops.spec import LARGE_BYTES
@@ -52,10 +47,6 @@ from tapewire.wire.errors import InternalError, InvalidArgumentError
 # What stays of a compilation, for each step of its graph and each line of its IR.
 _STEP_BYTES, _LINE_BYTES = 400, 30
 _ENTRY_COST = 2_000
-# LLVM takes more than twice as long for a function that is twice as long.
-_MAX_RUN = 400
-# A thread of a team returns to Python after about this much work. To gather the team again takes some 0.1 ms.
-_TEAM_COST = 5_000_000
 _MAX_OWN_BLOCK = 4 * LARGE_BYTES
 # On the event loop, loops look at the clock more often.
 _ATTEMPT_FUEL = entry.FUEL // 4
@@ -77,7 +68,7 @@ class NativePlan(Attemptable):
         self._is_optimistic = fallback is not None
         module = Module(host)
         driver = Driver(module, program)
-        stages = _stages(program.instructions)
+        stages = in_stages(program.instructions)
         names = {i: f"stage{i}" for i, stage in enumerate(stages) if not isinstance(stage[0], Interpreted)}
         for i, name in names.items():
             (driver.define_team if teams.is_shared(stages[i]) else driver.define_run)(name, stages[i])
@@ -273,7 +264,7 @@ def _as_a_team(
     count = min(max(part_count(load.cost, threads), threads), load.widest)
     most = load.chunks if count <= threads else -(-load.chunks // count)
     if is_loop:
-        count, most = min(threads, load.widest), math.ceil(load.chunks * _TEAM_COST / load.cost)
+        count, most = min(threads, load.widest), math.ceil(load.chunks * teams.ROUND_COST / load.cost)
     while teams.chunks_done(frame) < load.chunks and not teams.status_of(frame):
         if count == 1:
             part(most)
@@ -281,48 +272,6 @@ def _as_a_team(
             yield [functools.partial(part, most)] * count
         if is_loop and teams.chunks_done(frame) < load.chunks:
             yield None
-
-
-def _stages(instructions: Sequence[Instruction]) -> list[Sequence[Instruction]]:
-    """Python starts each stage: an interpreted op, or a short run of the rest, which a team of threads may share."""
-    stages: list[Sequence[Instruction]] = []
-    for _, group in itertools.groupby(instructions, teams.suits_a_team):
-        for run in _short_runs(list(group)):
-            if stages and _can_be_one_stage(stages[-1], run):
-                stages[-1] = [*stages[-1], *run]
-            else:
-                stages.append(run)
-    return stages
-
-
-def _cost(run: Sequence[Instruction]) -> float:
-    """A loop stops by itself."""
-    return sum(x.cost for x in run if not isinstance(x, ControlFlow) or x.bound.op is IF)
-
-
-def _stands_alone(instruction: Instruction) -> bool:
-    return isinstance(instruction, Interpreted) or teams.is_shared_loop(instruction)
-
-
-def _short_runs(instructions: Sequence[Instruction]) -> Iterator[list[Instruction]]:
-    run: list[Instruction] = []
-    cost = 0.0
-    for instruction in instructions:
-        is_full = len(run) == _MAX_RUN or cost > TIME_SLICE_S * 1e9
-        if run and (is_full or _stands_alone(instruction) or _stands_alone(run[0])):
-            yield run
-            run, cost = [], 0.0
-        run.append(instruction)
-        cost += _cost([instruction])
-    yield run
-
-
-def _can_be_one_stage(first: Sequence[Instruction], second: Sequence[Instruction]) -> bool:
-    if len(first) + len(second) > _MAX_RUN or _stands_alone(first[0]) or _stands_alone(second[0]):
-        return False
-    if teams.is_shared(first) or teams.is_shared(second):
-        return teams.is_shared(both := [*first, *second]) and _cost(both) <= 2 * _TEAM_COST
-    return _cost(first) <= TIME_SLICE_S * 1e9
 
 
 class _Memory:

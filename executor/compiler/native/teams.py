@@ -17,6 +17,8 @@ from tapewire.executor.compiler.native.nests.instructions import Assertion, Cont
 from tapewire.executor.ir.graph_ops import SCAN
 from tapewire.wire.dtypes import BOOL, INT64
 
+# A thread returns to Python after about this much work. To gather the team again takes some 0.1 ms.
+ROUND_COST = 5_000_000
 # Waking a second thread pays once it can share this much.
 _SHARE_COST = 80_000
 # Within a loop, the threads are awake already.
@@ -63,7 +65,8 @@ def is_shared_loop(instruction: Instruction) -> TypeGuard[ControlFlow]:
     if not isinstance(instruction, ControlFlow) or instruction.bound.op is not SCAN:
         return False
     cost = _shareable_cost(instruction.bodies[0].instructions)
-    return cost >= max(_ITERATION_SHARE_COST, instruction.bodies[0].cost / 2, _SHARE_COST / turns_of(instruction))
+    is_most = cost >= instruction.bodies[0].cost / 2
+    return is_most and cost >= _ITERATION_SHARE_COST and cost * turns_of(instruction) >= _SHARE_COST
 
 
 def turns_of(scan: ControlFlow) -> int:

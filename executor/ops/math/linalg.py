@@ -56,7 +56,7 @@ def _cost(per_matrix: float, per_term: float) -> Callable[[BoundOp], float]:
 
 
 @on_kernels
-def _in_float64(name: str, doc: str, inputs: str, kernel: Kernel, **fields: Any) -> None:
+def _in_double(name: str, doc: str, inputs: str, kernel: Kernel, **fields: Any) -> None:
     """An op on a square `matrix`, and perhaps an `rhs`. `kernel` gets them in double precision, and never empty."""
 
     def make(bound: BoundOp) -> Kernel:
@@ -80,7 +80,7 @@ def _refuse_singular(singular: Array) -> None:
         raise InvalidArgumentError(f"the matrix{where} is singular, so it is not invertible.")
 
 
-@_in_float64("Cholesky", "matrix", cost=_cost(100, 0.01), temporaries=copies(3.5, 8))
+@_in_double("Cholesky", "matrix", cost=_cost(100, 0.01), temporaries=copies(3.5, 8))
 def _cholesky(matrix: Array) -> Array:
     """The lower L with L L^H = matrix, from its lower triangle. One that is not positive definite gives NaN."""
     with contextlib.suppress(np.linalg.LinAlgError):
@@ -105,7 +105,7 @@ def inverted(matrix: Array) -> tuple[Array, Array]:
     return inverse, exactly | ((sensitivity > SINGULAR) & (sensitivity < math.inf))
 
 
-@_in_float64("MatrixInverse", "matrix", attrs=_ADJOINT, cost=_cost(400, 0.04), may_fail=True)
+@_in_double("MatrixInverse", "matrix", attrs=_ADJOINT, cost=_cost(400, 0.04), may_fail=True)
 def _inverse(matrix: Array, adjoint: bool) -> Array:
     """The inverse of each matrix, or of its conjugate transpose if `adjoint`. A singular matrix fails."""
     inverse, singular = inverted(matrix)
@@ -113,7 +113,7 @@ def _inverse(matrix: Array, adjoint: bool) -> Array:
     return inverse.mT.conj() if adjoint else inverse
 
 
-@_in_float64("_LogDeterminantSlope", "matrix", cost=_cost(400, 0.04))
+@_in_double("_LogDeterminantSlope", "matrix", cost=_cost(400, 0.04))
 def _log_determinant_slope(matrix: Array) -> Array:
     """The inverse's conjugate transpose, and NaN for a singular matrix."""
     inverse, singular = inverted(matrix)
@@ -125,7 +125,7 @@ def probe(size: int) -> Array:
     return np.cos(np.arange(size) ** 2)
 
 
-@_in_float64("MatrixSolve", "matrix rhs", attrs=_ADJOINT, cost=_cost(400, 0.03), may_fail=True)
+@_in_double("MatrixSolve", "matrix rhs", attrs=_ADJOINT, cost=_cost(400, 0.03), may_fail=True)
 def _solve(matrix: Array, rhs: Array, adjoint: bool) -> Array:
     """The x with matrix @ x = rhs, or with its conjugate transpose if `adjoint`. A singular matrix fails."""
     # LAPACK only notices a pivot of exactly zero, so one more column is solved for, to show a near one.
@@ -159,7 +159,7 @@ def _back_substitute(upper: Array, x: Array) -> None:
         _back_substitute(upper[..., :half, :half], x[..., :half, :])
 
 
-@_in_float64("MatrixTriangularSolve", "matrix rhs", attrs=_LOWER | _ADJOINT, cost=_cost(200, 0.02), may_fail=True)
+@_in_double("MatrixTriangularSolve", "matrix rhs", attrs=_LOWER | _ADJOINT, cost=_cost(200, 0.02), may_fail=True)
 def _triangular_solve(matrix: Array, rhs: Array, lower: bool, adjoint: bool) -> Array:
     """MatrixSolve, reading only the lower or the upper triangle. A zero on the diagonal fails."""
     _refuse_singular((matrix.diagonal(0, -2, -1) == 0).any(-1))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from plans import applied, native, run, started, traced, with_gradients
 
-from tapewire.executor.compiler.native import routine, teams
+from tapewire.executor.compiler.native import teams
 from tapewire.executor.compiler.native.host import this_host
 from tapewire.executor.compiler.routines import plan_for
 from tapewire.executor.ir.graph_ops import bind_scan
@@ -102,7 +102,7 @@ def recurrence(steps, reverse=False):
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_threads_share_the_iterations_of_a_scan_and_can_be_stopped(reverse, monkeypatch):
-    monkeypatch.setattr(routine, "_TEAM_COST", 20_000)
+    monkeypatch.setattr(teams, "ROUND_COST", 20_000)
     with recurrence(30, reverse) as (plan, inputs, on_threads):
         h, before, xs, w = inputs
         for x in xs[:: -1 if reverse else 1]:

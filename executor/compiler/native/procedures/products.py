@@ -51,6 +51,16 @@ def _evenly(size: int, most: int) -> int:
     return _parts(size, _parts(size, most))
 
 
+class _Tile(NamedTuple):
+    """The part of a tiling that the cost follows from. The rest follows from the cost."""
+
+    lanes: int
+    vectors: int
+    rows: int
+    panel_strips: int
+    packs_left: bool
+
+
 @dataclass(frozen=True)
 class MatrixProduct(Procedure):
     """Takes the left and the right operand, and the result: a contiguous [pieces, *batch, *rows, columns].
@@ -81,12 +91,24 @@ class MatrixProduct(Procedure):
         tiles = _size(self.rows[:-1]) * _parts(self.rows[-1].size, tile_rows)
         block_tiles, piece_runs = _parts(tiles, blocks), _parts(slabs, pieces) * slab_runs
         return Tiling(
-            *(lanes, vectors, tile_rows, panel_strips, packs_left, run, slab_runs, piece_runs, block_tiles),
-            *(runs, tiles, panels, _parts(tiles, block_tiles), _parts(runs, piece_runs)),
+            lanes=lanes,
+            tile_vectors=vectors,
+            tile_rows=tile_rows,
+            panel_strips=panel_strips,
+            packs_left=packs_left,
+            run_length=run,
+            slab_runs=slab_runs,
+            piece_runs=piece_runs,
+            block_tiles=block_tiles,
+            runs=runs,
+            tiles=tiles,
+            panels=panels,
+            blocks=_parts(tiles, block_tiles),
+            pieces=_parts(runs, piece_runs),
         )
 
     @functools.cached_property
-    def _tile(self) -> "_Tile":
+    def _tile(self) -> _Tile:
         host, width, columns = self.host, self.dtype.itemsize, self.columns.size
         lanes = min(host.vector_bytes // width, 1 << (columns - 1).bit_length())
         vectors = _evenly(_parts(columns, lanes), 4 if host.vector_registers >= 32 else 2)
@@ -110,11 +132,3 @@ class MatrixProduct(Procedure):
 
     def emit(self, module: Module, name: str) -> None:
         ProductEmitter(module, name, self.dtype, self.batch, self.rows, self.depth, self.columns, self.tiling)
-
-
-class _Tile(NamedTuple):
-    lanes: int
-    vectors: int
-    rows: int
-    panel_strips: int
-    packs_left: bool
