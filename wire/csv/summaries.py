@@ -79,7 +79,7 @@ def possible_subtotal(labels: Sequence[str]) -> int | None:
 def sums_up(pieces: Sequence[Array], above: int, cells: Sequence[str], columns: Mapping[int, int]) -> bool:
     """Whether the row after the first `above` is their sum or mean, as the first subtotal of a table is."""
     summed = dict(itertools.islice(columns.items(), _SUMMED_COLUMNS))
-    table = np.concatenate([piece[:, list(summed)] for piece in pieces])
+    table = np.concatenate([piece[:, list(summed)].real for piece in pieces])
     return _chance(table[:above], table[above], [cells[i] for i in summed.values()], (np.sum, np.mean)) < 0.6
 
 
@@ -90,7 +90,7 @@ def first_summary(rows: Sequence[ClosingRow], pieces: Sequence[Array], columns: 
     sure = list(map(summary_label, labels))
     named = [found or _likely_label(texts) for found, texts in zip(sure, labels, strict=True)]
     summed = dict(itertools.islice(columns.items(), _SUMMED_COLUMNS))
-    table = functools.cache(lambda: np.concatenate([piece[:, list(summed)] for piece in pieces]))
+    table = functools.cache(lambda: np.concatenate([piece[:, list(summed)].real for piece in pieces]))
 
     def chance(i: int, above: int, statistics: Sequence[Statistic]) -> float:
         cells = [rows[i].cells[place] for place in summed.values()]
