@@ -19,6 +19,7 @@ from tapewire.wire.limits import FIXED
 
 # More is freed than is needed, so that the caches are not sorted again for each next step of a trace.
 _MARGIN_BYTES = 8 << 20
+_MEASURED_EVERY_BYTES = 2 << 20
 _IDLE_S = 60.0
 _BETWEEN_COLLECTIONS_S = 5.0
 
@@ -33,6 +34,7 @@ class Account(Protocol):
     promised: int
 
     def borrowed(self, what: str, nbytes: int) -> AbstractContextManager[None]: ...
+    def is_process_full(self) -> bool: ...
 
 
 K = TypeVar("K", bound=Hashable)
@@ -55,6 +57,8 @@ class Overhead:
         self._collected = -math.inf
         # The most that there has been since the last collection.
         self.recent_peak = 0
+        # How much there was when the process was last found to have room.
+        self._measured = 0
 
     @property
     def excess(self) -> int:
@@ -94,6 +98,24 @@ class Overhead:
             gc.collect()  # a failed trace may be left in a cycle
             give_back_freed()
             self._collected, self.recent_peak = time.monotonic(), self.nbytes
+
+    def require_room_in_process(self, what: str) -> None:
+        """Measures, as it grows. Graphs cannot use the memory that small tensors have freed, nor those a graph's."""
+        self._measured = min(self._measured, self.nbytes)
+        if self.nbytes <= self._measured + _MEASURED_EVERY_BYTES or self.pool is None or not self.is_counted:
+            return
+        if self.pool.is_process_full():
+            give_back_freed()
+            # Unless there has been an excess, and there is much now, something else fills it.
+            is_to_blame = self.peak and self.nbytes > _MARGIN_BYTES
+            if is_to_blame and self.pool.is_process_full():
+                self.shed(self.nbytes)
+            if is_to_blame and self.pool.is_process_full():
+                raise ResourceExhaustedError(
+                    f"{what} has no room: graphs, queues and tapes take {self.nbytes} bytes, and the process is as "
+                    f"large as the service's --memory-limit of {self.pool.limit} allows."
+                )
+        self._measured = self.nbytes
 
     def trim(self) -> None:
         """Call it now and then. Even where there is room, idle entries may not take more than an eighth of it."""
@@ -138,6 +160,7 @@ class Footprint:
                     f"{what} has no room: graphs and plans take {OVERHEAD.nbytes} bytes and tensors "
                     f"{OVERHEAD.pool.promised}, and the service's --memory-limit is {OVERHEAD.pool.limit}."
                 )
+        OVERHEAD.require_room_in_process(what)
 
     def __del__(self, overhead: Overhead = OVERHEAD) -> None:  # the module's names may be gone at exit
         overhead.nbytes -= self.nbytes

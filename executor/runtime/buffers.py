@@ -87,6 +87,10 @@ class Pool:
         unexplained = resident_bytes() - _BASE_BYTES - self.in_use - self.idle_bytes
         return max(min(unexplained, OVERHEAD.peak - OVERHEAD.excess), 0)
 
+    def is_process_full(self) -> bool:
+        """Whether it is close to the most that the limit promises."""
+        return resident_bytes() - self.idle_bytes > self.ceiling + _BASE_BYTES + _HEADROOM_BYTES // 2
+
     def make_room_to_run(self, nbytes: int) -> None:
         """Has cached plans give way, if they would take an op with these needs past the ceiling."""
         if 0 < (short := self.in_use + nbytes - self.ceiling) <= OVERHEAD.excess:
@@ -175,6 +179,7 @@ class Ledger:
         if nbytes <= freed:
             return
         OVERHEAD.make_room(nbytes - freed)
+        OVERHEAD.require_room_in_process(what)
         for held, limit, name in (
             (self.promised, self.limit, "the context's memory_limit_bytes"),
             (self.pool.promised + OVERHEAD.excess, self.pool.limit, "the service's --memory-limit"),

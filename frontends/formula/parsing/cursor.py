@@ -13,8 +13,8 @@ from tapewire.wire.limits import LIMITS
 from tapewire.wire.pauses import pause
 
 LINE_ENDS = ("\n", "\r")
-# With its share of the tree.
-_TOKEN_BYTES = 200
+# A token itself, and its share of the tree.
+_TOKEN_BYTES, _NODE_BYTES = 120, 220
 
 
 class Cursor:
@@ -40,6 +40,7 @@ class Cursor:
 
     def take(self) -> Token:
         pause()
+        self.footprint.grow(_NODE_BYTES, "the formula")
         self.position += 1
         return self._tokens[self.position - 1]
 

@@ -44,7 +44,6 @@ def refused(reply):
     problem(reply, "RESOURCE_EXHAUSTED", "limit")
 
 
-# These two need nearly the whole limit, so they go before the huge graphs, whose memory Python may keep.
 def test_temporaries_are_tiled_or_counted(caller):
     caller.run(op("Fill", [{"value": 0, "dtype": "float16"}], "x", shape=[4000, 4000]), op("LogSumExp", ["x"], "y"))
     assert caller.read("y") == pytest.approx(16.588, abs=0.01)
@@ -80,10 +79,6 @@ def test_cached_formulas_give_way_to_each_other_and_to_tensors(http, caller):
         question = {"expr": MATRIX + f"m=m+{n};" + "m=m+1;x=x+m;" * 30 + "sum(x)", "inputs": {"x": 0}}
         assert answer(http.post("/v1/grad", json=question))["value"] == 88 * 88 * (30 * n + 495)
     caller.run(op("Fill", [1], "x", shape=[LIMIT // 8 - 10_000]), do("sync"))
-
-
-def test_a_formula_too_large_for_the_limit_is_refused(http):
-    refused(http.post("/v1/grad", json={"expr": "x+" * 130_000 + "x", "inputs": {"x": 1}, "wrt": ["x"]}))
 
 
 @pytest.mark.parametrize(
@@ -140,6 +135,12 @@ def test_a_line_of_a_file_that_is_too_wide_to_split_is_refused(caller):
 def test_an_attribute_far_too_long_is_refused_unread(caller):
     reply = caller.post("/ops", op="Reshape", inputs=[1], attrs={"shape": ["?"] * 5000})
     problem(reply, "INVALID_ARGUMENT", "--max-rank")
+
+
+def test_a_formula_too_large_for_the_limit_is_refused_and_what_it_leaves_behind_counts(http, caller):
+    """It goes last, as Python keeps some of that memory, and later work gets less."""
+    refused(http.post("/v1/grad", json={"expr": "x+" * 130_000 + "x", "inputs": {"x": 1}, "wrt": ["x"]}))
+    refused(caller.post("/batch", commands=[*ENDLESS, *[SMALL, op("Add", ["t", "never"], "y")] * 6000]))
 
 
 def filled(name, share, value=1):
