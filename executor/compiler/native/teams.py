@@ -21,8 +21,8 @@ from tapewire.wire.dtypes import BOOL, INT64
 ROUND_COST = 5_000_000
 # Waking a second thread pays once it can share this much.
 _SHARE_COST = 80_000
-# Within a loop, the threads are awake already.
-_ITERATION_SHARE_COST = 16_000
+# Within a loop, the threads are awake already. But the loop is a stage of its own, and gathers them afresh.
+_ITERATION_SHARE_COST, _LOOP_SHARE_COST = 16_000, 800_000
 # The others would spin for too long beside a launch that costs more, and cannot be shared.
 _MOST_ALONE_COST = 150_000
 # Each is some hundreds of microseconds: x86 has an instruction that slows a spinning thread down.
@@ -61,12 +61,15 @@ def _shareable_cost(run: Sequence[Instruction]) -> float:
     return sum(x.cost for x in run if chunks_of(x) > 1) if all(map(suits_a_team, run)) else 0
 
 
+def repays_a_team(iteration_cost: float, turns: int) -> bool:
+    return iteration_cost >= _ITERATION_SHARE_COST and iteration_cost * turns >= _LOOP_SHARE_COST
+
+
 def is_shared_loop(instruction: Instruction) -> TypeGuard[ControlFlow]:
     if not isinstance(instruction, ControlFlow) or instruction.bound.op is not SCAN:
         return False
     cost = _shareable_cost(instruction.bodies[0].instructions)
-    is_most = cost >= instruction.bodies[0].cost / 2
-    return is_most and cost >= _ITERATION_SHARE_COST and cost * turns_of(instruction) >= _SHARE_COST
+    return cost >= instruction.bodies[0].cost / 2 and repays_a_team(cost, turns_of(instruction))
 
 
 def turns_of(scan: ControlFlow) -> int:

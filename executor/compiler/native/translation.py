@@ -34,6 +34,7 @@ from tapewire.executor.compiler.native.nests.nesting import launches
 from tapewire.executor.compiler.native.nests.placement import place
 from tapewire.executor.compiler.native.pacing import NotCompiledError, yield_gil
 from tapewire.executor.compiler.native.procedures.procedure import CHUNK_COST, SCAN_CHUNK_COST, Procedure
+from tapewire.executor.compiler.native.teams import repays_a_team
 from tapewire.executor.compiler.passes.complex_parts import in_real_parts
 from tapewire.executor.compiler.passes.loops.in_place import PartialWrites, is_big
 from tapewire.executor.compiler.passes.loops.products import products_after_loops
@@ -77,7 +78,7 @@ class Translator:
         self._host = host
         self._routine_of = routine_of
         self._fusion_limit = fusion_limit
-        self._bodies: dict[Graph, NativeProgram] = {}
+        self._bodies: dict[tuple[Graph, int], NativeProgram] = {}
 
     def translate(self, graph: Graph, is_body: bool = False, chunk_cost: int = CHUNK_COST) -> NativeProgram:
         graph = in_real_parts(graph)
@@ -140,12 +141,16 @@ class Translator:
         graphs, length = subgraphs(bound), bound.attrs.get("length")
         if any(spec.size == 0 for spec in bound.inputs + bound.outputs) or length == 0 or length is TURNS:
             return None
-        for graph in graphs:
-            if graph not in self._bodies:
-                chunk_cost = SCAN_CHUNK_COST if bound.op is SCAN else CHUNK_COST  # a team may share each iteration
-                self._bodies[graph] = self.translate(runnable(graph), True, chunk_cost)
-        bodies = [self._bodies[graph] for graph in graphs]
+        bodies = [self._body(graph, CHUNK_COST) for graph in graphs]
+        is_flat = not any(isinstance(step, ControlFlow | Interpreted) for step in bodies[0].instructions)
+        if bound.op is SCAN and is_flat and repays_a_team(bodies[0].cost, bound.attrs["length"]):
+            bodies = [self._body(graphs[0], SCAN_CHUNK_COST)]
         return bodies if all(map(_suits_a_native_loop, bodies)) else None
+
+    def _body(self, graph: Graph, chunk_cost: int) -> NativeProgram:
+        if (graph, chunk_cost) not in self._bodies:
+            self._bodies[graph, chunk_cost] = self.translate(runnable(graph), True, chunk_cost)
+        return self._bodies[graph, chunk_cost]
 
     def _instructions(self, task: Task, names: Sequence[str]) -> Sequence[Instruction]:
         reads, writes = [x.memory for x in task.inputs], [x.memory for x in task.outputs]

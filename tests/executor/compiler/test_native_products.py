@@ -103,7 +103,7 @@ def recurrence(steps, reverse=False):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_threads_share_the_iterations_of_a_scan_and_can_be_stopped(reverse, monkeypatch):
     monkeypatch.setattr(teams, "ROUND_COST", 20_000)
-    with recurrence(30, reverse) as (plan, inputs, on_threads):
+    with recurrence(60, reverse) as (plan, inputs, on_threads):
         h, before, xs, w = inputs
         for x in xs[:: -1 if reverse else 1]:
             h, before = np.tanh(h @ w / 20 + before / 2 + x), h
@@ -116,7 +116,7 @@ def test_threads_share_the_iterations_of_a_scan_and_can_be_stopped(reverse, monk
 
 
 def test_a_failed_check_ends_a_shared_scan():
-    with recurrence(30) as (_, inputs, on_threads):
+    with recurrence(60) as (_, inputs, on_threads):
         inputs[2][17, 3] = np.inf
         with pytest.raises(InvalidArgumentError, match="CheckNumerics"):
             on_threads(inputs)
