@@ -31,6 +31,7 @@ class Tiling(NamedTuple):
     tile_rows: int
     panel_strips: int
     packs_left: bool
+    packs_right: bool
     run_length: int
     slab_runs: int
     piece_runs: int
@@ -85,7 +86,8 @@ class ProductEmitter:
         last_tile = minimum(first_tile + tiling.block_tiles, tiling.tiles)
         with code.loop(first_run, minimum(first_run + tiling.piece_runs, tiling.runs), tiling.slab_runs) as self._start:
             self._is_later = self._start > first_run if tiling.piece_runs > tiling.slab_runs else None
-            self._pack_right()
+            if tiling.packs_right:
+                self._pack_right()
             if tiling.packs_left:
                 with code.loop(first_tile, last_tile, _GROUP_TILES) as group:
                     self._multiply(group, minimum(group + _GROUP_TILES, last_tile))
@@ -126,7 +128,8 @@ class ProductEmitter:
         with self._code.loop(0, whole if is_full else minimum(size - self._first_column, whole), width) as offset:
             column, vectors = self._first_column + offset, tiling.tile_vectors
             masks: list[Value | None] = self._masks(column, vectors, size) if size % width else [None] * vectors
-            yield column, self._at(self._panel, offset * self._slab), masks
+            strip = self._at(self._panel, offset * self._slab) if tiling.packs_right else self._at(self._right, column)
+            yield column, strip, masks
 
     def _pack_right(self) -> None:
         code, lanes, across, down = self._code, self._tiling.lanes, self._columns.right, self._depth[-1].right
@@ -189,7 +192,8 @@ class ProductEmitter:
 
         def add_terms(run: _Run, k: Value) -> None:
             offset = (run.place + k) * packed_step if packed_step else run.left + k * self._depth[-1].left
-            column, line = self._at(left, offset), self._at(strip, (run.place + k) * self._width)
+            down = (run.place + k) * self._width if self._tiling.packs_right else run.right + k * self._depth[-1].right
+            column, line = self._at(left, offset), self._at(strip, down)
             vectors = [code.load(self._at(line, v * lanes), dtype, lanes) for v in range(len(masks))]
             for i, row in enumerate(sums):
                 factor = code.load(self._at(column, i * self._rows[-1].left), dtype).spread(lanes)

@@ -23,6 +23,8 @@ _SLAB_DEPTH = 288
 _PANEL_BYTES = 256
 _BLOCK_ROWS = 384
 _FEW_CHUNKS = 8
+# For so few tiles, the right matrix is quicker to read where it lies than to pack.
+_FEW_TILES = 6
 _SHARED_COST = 50_000
 # Columns of the left matrix that lie this far apart evict each other from the cache.
 _FAR_BYTES = 512
@@ -90,7 +92,9 @@ class MatrixProduct(Procedure):
             blocks = max(blocks, min(wanted // pieces, rows // 64))
         tiles = _size(self.rows[:-1]) * _parts(self.rows[-1].size, tile_rows)
         block_tiles, piece_runs = _parts(tiles, blocks), _parts(slabs, pieces) * slab_runs
+        packs_right = block_tiles > _FEW_TILES or self.columns.right != 1 or self.columns.size % (lanes * vectors) > 0
         return Tiling(
+            packs_right=packs_right,
             lanes=lanes,
             tile_vectors=vectors,
             tile_rows=tile_rows,
