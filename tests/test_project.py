@@ -32,6 +32,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+@pytest.mark.slow
 def test_an_example_reaches_its_answer(url, example):
     assert run([sys.executable, example, "--url", url])
 

@@ -52,6 +52,7 @@ def listed(http):
     return [context["id"] for context in answer(http.get("/v1/contexts"))["contexts"]]
 
 
+@pytest.mark.slow
 def test_contexts_are_spread_over_the_workers_and_their_actors_end_with_them(cluster, one, two):
     names = [Caller(http).id for http in (one, two, two, one)]
     held = holdings(cluster.dask)

@@ -206,6 +206,7 @@ def test_sigterm_finishes_queued_work_and_saves_it_or_exits_with_1(tmp_path):
     assert served.process.returncode == 1
 
 
+@pytest.mark.slow
 def test_kills_during_saves_lose_nothing_acknowledged():
     script = Path(__file__).parents[3] / "scripts" / "kill_saves.py"
     done = subprocess.run([sys.executable, script, "3"], capture_output=True, text=True, timeout=120)

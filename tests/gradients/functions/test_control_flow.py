@@ -44,6 +44,7 @@ def _written_out(x):
 
 
 @pytest.mark.parametrize("size", [3, 9000])
+@pytest.mark.slow
 async def test_nested_loops_and_branches_to_third_order(ctx, size):
     point = np.linspace(-0.4, 0.7, size)
     expected = await _three_derivatives(ctx, _written_out, point)

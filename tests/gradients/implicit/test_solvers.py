@@ -73,6 +73,7 @@ CLOSED_FORMS = {
 
 
 @pytest.mark.parametrize("case", CLOSED_FORMS)
+@pytest.mark.slow
 def test_a_solver_has_the_derivatives_of_its_closed_form(blocking, case):
     solver, closed_form, tolerance = CLOSED_FORMS[case]
     second_order = case == "ode" or "ode" not in case  # each such Hessian takes seconds to trace
