@@ -17,7 +17,7 @@ from tapewire.gradients.registry import AddInto
 from tapewire.gradients.tape import release
 from tapewire.gradients.totals import Totals
 from tapewire.wire.errors import InternalError
-from tapewire.wire.pauses import pause
+from tapewire.wire.pauses import paced, pause
 
 T = TypeVar("T")
 # A computation on the event loop that offers, at each yield, to let other contexts run.
@@ -62,8 +62,8 @@ def find_path(
     if check and not needs_care:  # the walk skips what no gradient reaches, and nothing big is held meanwhile
         return path
     reached = upstream([step.entry for step in path], targets)
-    path = [step for step in path if not reached.isdisjoint(step.entry.outputs)]
-    for step in path:
+    path = [step for step in paced(path) if not reached.isdisjoint(step.entry.outputs)]
+    for step in paced(path):
         if step.entry.rule.may_refuse and (check or step.entry.rule.rule is None):
             step.entry.rule.check([key in reached for key in step.entry.outputs], step.needs)
     return path

@@ -66,7 +66,7 @@ class Graph:
     @functools.cached_property
     def size(self) -> int:
         """How many ops it has, counting those of the graphs it calls."""
-        return sum(_size(step.bound) for step in self.steps)
+        return len(self.steps) + sum(_size(x.bound) - 1 for x in self.steps if x.bound.op.runs_graphs)
 
     @functools.cached_property
     def parallel(self) -> bool:

@@ -10,6 +10,7 @@ import msgspec
 
 from tapewire.executor.ops.record import BoundOp
 from tapewire.executor.ops.spec import Spec
+from tapewire.wire.pauses import paced
 from tapewire.wire.replies import NullReason
 
 
@@ -64,7 +65,7 @@ class OpLog:
 def upstream(entries: Sequence[Entry], targets: Iterable[int]) -> set[int]:
     """The keys that the targets' gradients reach."""
     reached = set(targets)
-    for entry in reversed(entries):
+    for entry in paced(reversed(entries)):
         if not reached.isdisjoint(entry.outputs):
             for i, key in enumerate(entry.inputs):
                 if entry.differentiable_inputs >> i & 1:

@@ -13,6 +13,7 @@ from tapewire.frontends.formula.parsing.statements import parse
 from tapewire.frontends.formula.syntax import CONSTANTS, SYMBOLS, normal
 from tapewire.library.functions import FUNCTIONS
 from tapewire.wire.errors import InvalidArgumentError, NotFoundError, TapewireError, shown, suggestion
+from tapewire.wire.pauses import paced
 
 # A context's function of one of these names has never been what a formula calls. Any other wins over a built-in.
 _FIRST_FUNCTIONS = frozenset(
@@ -96,15 +97,15 @@ class Formula:
 
     def called(self) -> list[str]:
         """Those of the context's functions that it calls, or passes on. Any other call is checked here."""
-        for call in (node for node in self._unbound if isinstance(node, syntax.Call)):
+        for call in (node for node in paced(self._unbound) if isinstance(node, syntax.Call)):
             try:
                 self._check(call, normal(call.name))
             except TapewireError as error:
                 raise self.program.locate(call, syntax.with_remedy(error, habits.for_failure(call)), False) from None
-        outside = {node for node in self._unbound if node.name not in self.given and self._may_be_function(node)}
+        outside = {node for node in paced(self._unbound) if node.name not in self.given and self._may_be_function(node)}
         outside.update(node for node in self._unbound if isinstance(node, syntax.Call))
         outside.update(call for call in self._calls if call.name not in self._own_functions)
-        names = (normal(node.name) for node in sorted(outside, key=lambda node: node.span))
+        names = (normal(node.name) for node in paced(sorted(outside, key=lambda node: node.span)))
         return [name for name in dict.fromkeys(names) if name in self._functions]
 
     def _check(self, call: syntax.Call, name: str) -> None:

@@ -26,6 +26,7 @@ from tapewire.gradients.masks.patterns import (
 from tapewire.gradients.masks.products import Contraction, Convolution, convolution_labels, einsum_labels, matmul_labels
 from tapewire.gradients.masks.step import Hazard, PathStep, is_ordinary
 from tapewire.gradients.registry import real_value
+from tapewire.wire.pauses import paced
 
 
 class Nested(Pattern):
@@ -52,7 +53,7 @@ def hazard_of(graph: Graph) -> Hazard:
     }
     hazards = (
         pattern_of(bound).hazard(bound, {i: numbers[slot] for i, slot in enumerate(reads) if slot in numbers})
-        for bound, reads, _ in graph.steps
+        for bound, reads, _ in paced(graph.steps)
         if bound.differentiable_inputs
     )
     return max(hazards, default=Hazard.NONE)

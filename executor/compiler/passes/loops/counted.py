@@ -19,7 +19,7 @@ from tapewire.wire.pauses import paced
 
 def expanded(graph: Graph, simplify: Simplify) -> Graph:
     """A simplified graph with no `_Counted` step of its own. Those in its bodies stay."""
-    while any(step.bound.op is COUNTED for step in graph.steps):
+    while any(step.bound.op is COUNTED for step in paced(graph.steps)):
         steps = [
             step._replace(bound=bind_call(_loops(step.bound, simplify))) if step.bound.op is COUNTED else step
             for step in paced(graph.steps)
