@@ -261,10 +261,11 @@ def _as_a_team(
 ) -> Work[None]:
     """`part` takes the most chunks that it may compute. A long loop goes in rounds, so that it can be cancelled."""
     teams.reset(frame)
-    count = min(max(part_count(load.cost, threads), threads), load.widest)
-    most = load.chunks if count <= threads else -(-load.chunks // count)
     if is_loop:
         count, most = min(threads, load.widest), math.ceil(load.chunks * teams.ROUND_COST / load.cost)
+    else:
+        count = min(max(part_count(load.cost, threads), threads), load.widest)
+        most = load.chunks if count <= threads else -(-load.chunks // count)
     while teams.chunks_done(frame) < load.chunks and not teams.status_of(frame):
         if count == 1:
             part(most)

@@ -142,10 +142,13 @@ class Translator:
         if any(spec.size == 0 for spec in bound.inputs + bound.outputs) or length == 0 or length is TURNS:
             return None
         bodies = [self._body(graph, CHUNK_COST) for graph in graphs]
-        is_flat = not any(isinstance(step, ControlFlow | Interpreted) for step in bodies[0].instructions)
+        if not all(map(_suits_a_native_loop, bodies)):
+            return None
+        is_flat = not any(isinstance(step, ControlFlow) for step in bodies[0].instructions)
         if bound.op is SCAN and is_flat and repays_a_team(bodies[0].cost, bound.attrs["length"]):
-            bodies = [self._body(graphs[0], SCAN_CHUNK_COST)]
-        return bodies if all(map(_suits_a_native_loop, bodies)) else None
+            shared = self._body(graphs[0], SCAN_CHUNK_COST)
+            return [shared] if _suits_a_native_loop(shared) else None
+        return bodies
 
     def _body(self, graph: Graph, chunk_cost: int) -> NativeProgram:
         if (graph, chunk_cost) not in self._bodies:

@@ -192,9 +192,9 @@ class _BlockWithGaps(WindowBlock):
 
 def _apart(sweep: Sweep, windows: Array, axis: int) -> list[tuple[slice, slice]]:
     """(taps, steps) that cover an axis, in few pieces, none of which holds a pixel twice."""
-    steps, taps = windows.shape[3 + axis], sweep.stride
-    if -(-sweep.window // taps) <= steps:
-        return [(slice(tap, tap + taps), _ALL) for tap in range(0, sweep.window, taps)]
+    steps = windows.shape[3 + axis]
+    if -(-sweep.window // sweep.stride) <= steps:
+        return [(slice(tap, tap + sweep.stride), _ALL) for tap in range(0, sweep.window, sweep.stride)]
     return [(_ALL, slice(step, step + 1)) for step in range(steps)]
 
 

@@ -40,18 +40,18 @@ def _product(b: Builder, bound: BoundOp, left: LazyTensor, right: LazyTensor) ->
     result, flips = bound.outputs[0], list(bound.attrs.values())
     rows, columns = result.shape[-2:]
     depth = left.shape[-2 if flips[0] else -1]
-    is_small = result.size * depth <= _SMALL_EINSUM
+    is_small, is_a_sum = result.size * depth <= _SMALL_EINSUM, _is_a_sum(rows, depth, columns)
     if result.is_float and not is_small:
         for identity, other, flip, axis in ((left, right, flips[1], -2), (right, left, flips[0], -1)):
             if identity.shape == (depth, depth) and _is_identity(identity):
                 return _by_identity(b, flipped(b, other) if flip else other, axis)
-    if not _is_a_sum(rows, depth, columns) or (depth > 1 and not is_small):
+    if not is_a_sum or (depth > 1 and not is_small):
         # Many vectors or matrices that share a matrix are one matrix themselves.
         terms = [f"...{term[::-1] if flip else term}" for term, flip in zip(("ij", "jk"), flips, strict=True)]
         equation = read_equation(f"{','.join(terms)}->...ik", bound.inputs)
         blas_cost = _BLAS_LEEWAY * bound.cost + _BLAS_CALL_COST  # few rows do not repay the packing
         found = _by_pairs(b, equation, [left, right], blas_cost)
-        if found is not None or not _is_a_sum(rows, depth, columns):
+        if found is not None or not is_a_sum:
             return found
     left, right = (flipped(b, x) if flip else x for x, flip in zip((left, right), flips, strict=True))
     left, right = b.reshape(left, (*left.shape, 1)), b.reshape(right, (*right.shape[:-2], 1, depth, columns))

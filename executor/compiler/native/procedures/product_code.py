@@ -156,14 +156,15 @@ class ProductEmitter:
     def _pack_left(self, first_row: Value) -> tuple[str, int]:
         """A copy of the slab of a group of tiles, and the step along its depth."""
         code, lanes = self._code, self._tiling.lanes
-        vectors = -(-_GROUP_TILES * self._tiling.tile_rows // lanes) | 1  # an odd step spreads over the cache
-        packed, masks = self._space(self._slab * vectors * lanes), self._masks(first_row, vectors, self._rows[0].size)
+        vectors = -(-_GROUP_TILES * self._tiling.tile_rows // lanes)
+        step = (vectors | 1) * lanes  # an odd number of vectors spreads over the cache
+        packed, masks = self._space(self._slab * step), self._masks(first_row, vectors, self._rows[0].size)
         with self._each_run() as run, code.loop(0, run.length) as k:
             source = self._at(self._left, run.left + k * self._depth[-1].left + first_row)
-            for v, mask in enumerate(masks[: -(-_GROUP_TILES * self._tiling.tile_rows // lanes)]):
+            for v, mask in enumerate(masks):
                 vector = code.load(self._at(source, v * lanes), self._dtype, lanes, mask)
-                code.store(self._at(packed, ((run.place + k) * vectors + v) * lanes), vector)
-        return packed, vectors * lanes
+                code.store(self._at(packed, (run.place + k) * step + v * lanes), vector)
+        return packed, step
 
     def _multiply(self, first_tile: Value, last_tile: Value) -> None:
         """These tiles of the panel, over the slab."""

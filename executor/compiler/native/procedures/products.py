@@ -94,12 +94,12 @@ class MatrixProduct(Procedure):
         block_tiles, piece_runs = _parts(tiles, blocks), _parts(slabs, pieces) * slab_runs
         packs_right = block_tiles > _FEW_TILES or self.columns.right != 1 or self.columns.size % (lanes * vectors) > 0
         return Tiling(
-            packs_right=packs_right,
             lanes=lanes,
             tile_vectors=vectors,
             tile_rows=tile_rows,
             panel_strips=panel_strips,
             packs_left=packs_left,
+            packs_right=packs_right,
             run_length=run,
             slab_runs=slab_runs,
             piece_runs=piece_runs,
