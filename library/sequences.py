@@ -82,15 +82,19 @@ def argsort(x: Any, axis: int | None = -1, descending: bool = False) -> Any:
     return x.shape[axis] - 1 - op("ReverseV2", op("ArgSort", op("ReverseV2", x, axis=axis), axis=axis), axis=axis)
 
 
+def from_each_row(rows: Any, places: Any) -> Any:
+    """Each row's elements at its own places along the last axis, which must be in range."""
+    if batch := rows.shape[:-1]:
+        places = places + (positions(rows, math.prod(batch)) * rows.shape[-1]).reshape(*batch, 1)
+    return op("GatherV2", rows.reshape(-1), places)
+
+
 @arrays
 def sort(x: Any, axis: int | None = -1, descending: bool = False) -> Any:
     """x in rising order along an axis, or in falling order. Each element takes its gradient with it."""
     x, axis = flat_or_along(x, axis)
     rows = moved(x, axis, -1)
-    order, batch = argsort(rows, -1, descending), rows.shape[:-1]
-    if batch:
-        order = order + (positions(x, math.prod(batch)) * rows.shape[-1]).reshape(*batch, 1)
-    return moved(op("GatherV2", rows.reshape(-1), order), -1, axis)
+    return moved(from_each_row(rows, argsort(rows, -1, descending)), -1, axis)
 
 
 def _count_before(a: Any, v: Any, or_equal: bool) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tapewire.executor.ops import notation
-from tapewire.executor.ops.notation import op
+from tapewire.executor.ops.notation import conjugated, op
 from tapewire.library.operands import Sizes, axes_in, axis_in, integer, moved, tensors
 from tapewire.library.registry import subject
 from tapewire.wire.errors import InvalidArgumentError, shown
@@ -37,7 +37,7 @@ def vecdot(a: Any, b: Any, axis: int = -1) -> Any:
     a, b = (moved(x, axis_in(x.ndim, axis), -1) for x in tensors(a, b))
     if a.shape[-1] != b.shape[-1]:
         raise InvalidArgumentError(f"the vectors must have one length, but they have {a.shape[-1]} and {b.shape[-1]}.")
-    return op("Einsum", op("Conj", a) if a.dtype.kind == "c" else a, b, equation="...i,...i->...")
+    return op("Einsum", conjugated(a), b, equation="...i,...i->...")
 
 
 @linalg

@@ -17,7 +17,6 @@ from tapewire.library.operands import (
     moved,
     number,
     offsets,
-    positions,
     real,
     reals,
     require_rank,
@@ -26,6 +25,7 @@ from tapewire.library.operands import (
     tensors,
 )
 from tapewire.library.registry import subject
+from tapewire.library.sequences import from_each_row
 from tapewire.library.static import static
 from tapewire.wire.dtypes import FLOAT16, FLOAT32
 from tapewire.wire.errors import InvalidArgumentError
@@ -173,10 +173,9 @@ def top_k(x: Any, k: int, axis: int = -1) -> tuple[Any, Any]:
     require_even(x, "the number of rows that top_k searches")
     axis, count = axis_in(x.ndim, axis), integer(k, "k", 0)
     rows = moved(x, axis, -1)
-    *batch, size = rows.shape
-    if count > size:
+    if count > (size := rows.shape[-1]):
         raise InvalidArgumentError(f"k is {count}, but the axis has only {size} elements.")
+    # As a descending argsort, but cut first: a slice of that would keep the memory of the whole order.
     rising = op("ArgSort", op("ReverseV2", rows, axis=-1), axis=-1)
-    places = size - 1 - along(op("ReverseV2", rising, axis=-1), len(batch), slice(count))
-    starts = (positions(x, math.prod(batch)) * size).reshape(*batch, 1)
-    return moved(op("GatherV2", rows.reshape(-1), places + starts), -1, axis), moved(places, -1, axis)
+    places = size - 1 - along(op("ReverseV2", rising, axis=-1), rows.ndim - 1, slice(count))
+    return moved(from_each_row(rows, places), -1, axis), moved(places, -1, axis)
