@@ -32,12 +32,10 @@ class ArgumentError(InvalidArgumentError, ValueError, IndexError):
 
 
 def part(title: str, extension: str = "") -> Callable[[F], F]:
-    """A decorator that adds a function to the table. A trailing `_` is dropped from its name."""
+    """A decorator that adds a function to the table."""
 
     def register(function: F) -> F:
-        name = function.__name__
-        name = function.__name__ = function.__qualname__ = name if name.endswith("__") else name.removesuffix("_")
-        EXTENSIONS[extension][name] = Entry(function, title)
+        EXTENSIONS[extension][function.__name__] = Entry(function, title)
         return function
 
     return register
@@ -45,5 +43,5 @@ def part(title: str, extension: str = "") -> Callable[[F], F]:
 
 def named(function: F, name: str) -> F:
     """For a function that a family makes."""
-    function.__name__ = name
+    function.__name__ = function.__qualname__ = name
     return function
