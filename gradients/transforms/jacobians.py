@@ -153,15 +153,17 @@ class Differentiator(NamedTuple):
     @contextmanager
     def recorded_gradient(self, target: Handle, sources: Handles) -> Iterator[tuple[MaybeHandles, "Differentiator"]]:
         """A scalar's gradients, and what differentiates them: the tape, continued through their computation."""
-        continued = GradientTape()
-        continued.seen = self.tape.seen.copy()
-        try:
+        with self._continued() as (recording, continued):
             seeds = [(target.key, ones(self.dispatcher, target))] if target.spec.is_float else []
-            recording = Dispatcher(self.dispatcher.backend, [continued])
             found = backward(recording, self.tape.entries, seeds, [s.key for s in sources], self.mode)
             yield found, self._replace(tape=OpLog(self.tape.entries + continued.entries))
-        finally:
-            continued.close()
+
+    @contextmanager
+    def _continued(self) -> Iterator[tuple[Dispatcher, GradientTape]]:
+        """A dispatcher, and the new tape that records its ops. That watches all that this tape has seen."""
+        with closing(GradientTape()) as continued:
+            continued.seen = self.tape.seen.copy()
+            yield Dispatcher(self.dispatcher.backend, [continued]), continued
 
     def _require_holomorphic(self, target: Handle, sources: Handles) -> None:
         for source in paced(sources):
@@ -174,10 +176,8 @@ class Differentiator(NamedTuple):
 
     def _hessian_of_complex(self, target: Handle, sources: Handles) -> MaybeHandles:
         """The Jacobians of its Jacobians."""
-        with closing(GradientTape()) as continued:
-            continued.seen = self.tape.seen.copy()
-            recording = self._replace(dispatcher=Dispatcher(self.dispatcher.backend, [continued]))
-            firsts = recording.jacobian(target, sources, "reverse")
+        with self._continued() as (recording, continued):
+            firsts = self._replace(dispatcher=recording).jacobian(target, sources, "reverse")
             second = self._replace(tape=OpLog(self.tape.entries + continued.entries))
             rows = [second.jacobian(first, sources, "auto") if first else [None] * len(sources) for first in firsts]
         return [
