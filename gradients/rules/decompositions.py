@@ -102,13 +102,22 @@ def _turns(vectors: Term) -> bool:
     return vectors._spec.is_complex and vectors.size > 0
 
 
+def _tangent_with_turn(vectors: Term, moved: Term) -> Any:
+    return moved + vectors * _turn(vectors, moved) if _turns(vectors) else moved
+
+
+def _gradient_with_turn(vectors: Term, g: Term) -> Any:
+    """The adjoint of `_tangent_with_turn`."""
+    return _with_turn(g, vectors, _dot(g, vectors)) if _turns(vectors) else g
+
+
 def _eigh(gs: Sequence[Any], out: Term, aux: Term, request: Any) -> list[Any]:
     """The input stands for a Hermitian matrix, so its gradient is Hermitian too."""
     used, terms = request or [True] * 2, []
     if gs[0] is not None:
         terms.append(_by_values(gs[0], aux, aux, used[0]))
     if gs[1] is not None:
-        gaps, g = _Gaps.of(out), _with_turn(gs[1], aux, _dot(gs[1], aux)) if _turns(aux) else gs[1]
+        gaps, g = _Gaps.of(out), _gradient_with_turn(aux, gs[1])
         turn = gaps.inverse * product(aux, _spoiled(g, both(gaps.is_tied, used[1])), flip_a=True)
         terms.append(product(aux, product(_hermitian(turn), aux, flip_b=True)))
     return [_total(terms)]
@@ -116,9 +125,7 @@ def _eigh(gs: Sequence[Any], out: Term, aux: Term, request: Any) -> list[Any]:
 
 def _eigh_tangent(t: Term, out: Term, aux: Term) -> list[Any]:
     gaps, moved = _Gaps.of(out), product(_hermitian(t), aux)
-    vectors = product(aux, gaps.inverse * product(aux, moved, flip_a=True))
-    if _turns(aux):
-        vectors = vectors + aux * _turn(aux, vectors)
+    vectors = _tangent_with_turn(aux, product(aux, gaps.inverse * product(aux, moved, flip_a=True)))
     return [real_part(_dot(aux, moved)), _spoiled(vectors, gaps.is_tied)]
 
 
@@ -133,7 +140,7 @@ def _eig(gs: Sequence[Any], out: Term, aux: Term, request: Any) -> list[Any]:
     if gs[0] is not None:
         terms.append(_by_values(gs[0], left, aux, used[0]))
     if gs[1] is not None:
-        gaps, g = _Gaps.of(out), _across(aux, _with_turn(gs[1], aux, _dot(gs[1], aux)) if _turns(aux) else gs[1])
+        gaps, g = _Gaps.of(out), _across(aux, _gradient_with_turn(aux, gs[1]))
         mixed = conjugated(gaps.inverse) * product(aux, _spoiled(g, both(gaps.is_tied, used[1])), flip_a=True)
         terms.append(product(left, product(mixed, aux, flip_b=True)))
     return [_total(terms)]
@@ -141,9 +148,7 @@ def _eig(gs: Sequence[Any], out: Term, aux: Term, request: Any) -> list[Any]:
 
 def _eig_tangent(t: Term, out: Term, aux: Term) -> list[Any]:
     gaps, moved = _Gaps.of(out), product(op("_LogDeterminantSlope", aux), product(t, aux), flip_a=True)
-    vectors = _across(aux, product(aux, gaps.inverse * moved))
-    if _turns(aux):
-        vectors = vectors + aux * _turn(aux, vectors)
+    vectors = _tangent_with_turn(aux, _across(aux, product(aux, gaps.inverse * moved)))
     return [_diagonal(moved), _spoiled(vectors, gaps.is_tied)]
 
 
