@@ -105,9 +105,8 @@ def _as_real(x: Term, axis: int = -1) -> Term:
 
 
 def _real_jacobian(jacobian: Term, value: Spec, source: Spec) -> Term:
-    if (
-        value.is_complex and source.is_complex
-    ):  # it is holomorphic, so along the imaginary axis its slope is i times that
+    if value.is_complex and source.is_complex:
+        # It is holomorphic, so along the imaginary axis its slope is i times that.
         return _as_real(op("Pack", jacobian, jacobian * 1j, axis=-1), value.rank)
     return _as_real(jacobian, value.rank if value.is_complex else -1)
 
