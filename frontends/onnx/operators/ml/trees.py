@@ -102,15 +102,14 @@ def _found(keys: Array, wanted: Array) -> Array:
 
 
 def _forest(
-    trees: _Ints, ids: _Ints, modes: Sequence[str], features: _Ints, values: Any, missing: _Ints, *sides: _Ints
+    trees: _Ints, ids: _Ints, modes: Sequence[str], features: _Ints, thresholds: Array, missing: _Ints, *sides: _Ints
 ) -> _Forest:
     """Thresholds stay as precise as the file has them, since a float32 row may lie on one."""
     require_table(len(ids), "the trees")
-    if not ids or {*map(len, (trees, modes, features, values, missing or ids, *sides))} != {len(ids)}:
+    if not ids or {len(thresholds), *map(len, (trees, modes, features, missing or ids, *sides))} != {len(ids)}:
         raise InvalidArgumentError("its lists of nodes are empty, or differ in length.")
     keys, codes = _keys(trees, ids), np.array([_CODES[mode] for mode in paced(modes)], INT64)
     children = (_found(keys, np.where(codes == _LEAF, keys, _keys(trees, side))) for side in sides)
-    thresholds = values if isinstance(values, np.ndarray) else np.array(values, np.float32)
     is_true = np.array(missing, BOOL) if missing else np.zeros(len(ids), BOOL)
     return _Forest(keys, codes, np.where(codes == _LEAF, 0, features), thresholds, is_true, *children)
 
@@ -152,12 +151,8 @@ def _tree_regressor(
     base_values: _Floats = (),
     base_values_as_tensor: Array | None = None,
 ) -> Any:
-    tests = (
-        nodes_modes,
-        nodes_featureids,
-        _either(nodes_values, nodes_values_as_tensor),
-        nodes_missing_value_tracks_true,
-    )
+    thresholds = _either(nodes_values, nodes_values_as_tensor)
+    tests = nodes_modes, nodes_featureids, thresholds, nodes_missing_value_tracks_true
     forest = _forest(nodes_treeids, nodes_nodeids, *tests, nodes_truenodeids, nodes_falsenodeids)
     weights, base = _either(target_weights, target_weights_as_tensor), _either(base_values, base_values_as_tensor)
     table = forest.values(target_treeids, target_nodeids, target_ids, weights, n_targets)
@@ -192,12 +187,8 @@ def _tree_classifier(
     base_values: _Floats = (),
     base_values_as_tensor: Array | None = None,
 ) -> tuple[Any, Any]:
-    tests = (
-        nodes_modes,
-        nodes_featureids,
-        _either(nodes_values, nodes_values_as_tensor),
-        nodes_missing_value_tracks_true,
-    )
+    thresholds = _either(nodes_values, nodes_values_as_tensor)
+    tests = nodes_modes, nodes_featureids, thresholds, nodes_missing_value_tracks_true
     forest = _forest(nodes_treeids, nodes_nodeids, *tests, nodes_truenodeids, nodes_falsenodeids)
     weights, base = _either(class_weights, class_weights_as_tensor), _either(base_values, base_values_as_tensor)
     labels = classlabels_int64s
