@@ -8,12 +8,13 @@ from typing import Any, Literal
 from onnx import TensorProto
 
 from tapewire.executor.ops.notation import op
+from tapewire.frontends.onnx.operators.layers import precise
 from tapewire.frontends.onnx.operators.node import Node
 from tapewire.frontends.onnx.operators.registry import ElementType, Fixed, Setting, operator
 from tapewire.library.basic import clip
 from tapewire.library.networks.layers import gelu
 from tapewire.library.operands import as_dtype, select
-from tapewire.wire.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
+from tapewire.wire.dtypes import FLOAT32, FLOAT64, INT64
 
 
 def _unary(name: str) -> Callable[..., Any]:
@@ -157,7 +158,7 @@ def thresholded_relu(x: Any, *, alpha: float = 1.0) -> Any:
 
 @operator("Gelu")
 def _gelu(x: Any, *, approximate: Literal["none", "tanh"]) -> Any:
-    return as_dtype(gelu(as_dtype(x, FLOAT32) if x.dtype == FLOAT16 else x, approximate == "tanh"), x.dtype)
+    return as_dtype(gelu(precise(x), approximate == "tanh"), x.dtype)
 
 
 @operator("BitShift")

@@ -10,7 +10,17 @@ from tapewire.executor.ops.assignment import assigned, incremented
 from tapewire.executor.ops.notation import op
 from tapewire.frontends.onnx.operators.node import Node, lengthwise, number, require_table
 from tapewire.frontends.onnx.operators.registry import Fixed, operator
-from tapewire.library.operands import along, as_dtype, axis_in, flat_or_along, moved, positions, require_rank, select
+from tapewire.library.operands import (
+    along,
+    as_dtype,
+    axis_in,
+    flat_or_along,
+    moved,
+    positions,
+    require_rank,
+    select,
+    truth,
+)
 from tapewire.library.static import static
 from tapewire.wire.dtypes import FLOAT64, INT64
 from tapewire.wire.errors import InvalidArgumentError
@@ -137,7 +147,7 @@ def _true_places(mask: Any, what: str) -> Any:
 
 @operator("NonZero")
 def _non_zero(x: Fixed, *, node: Node) -> Any:
-    places = _true_places(x if x.dtype.kind == "b" else x != 0, "elements that are not zero")
+    places = _true_places(truth(x), "elements that are not zero")
     strides = [max(math.prod(x.shape[axis + 1 :]), 1) for axis in range(x.ndim)]
     sizes = [max(size, 1) for size in x.shape]
     return places // node.constant(strides, INT64)[:, None] % node.constant(sizes, INT64)[:, None]

@@ -8,7 +8,7 @@ from tapewire.executor.ops.notation import op
 from tapewire.frontends.onnx.operators.node import Node, lengthwise
 from tapewire.frontends.onnx.operators.registry import ElementType, Fixed, operator
 from tapewire.library.networks.layers import layer_norm
-from tapewire.library.operands import along, as_dtype, axis_in, positions, require_rank, select
+from tapewire.library.operands import along, as_dtype, axis_in, moved, positions, require_rank, select
 from tapewire.wire.dtypes import DTYPES, FLOAT16, FLOAT32, FLOAT64, INT32
 from tapewire.wire.errors import InvalidArgumentError, UnimplementedError
 from tapewire.wire.pauses import paced
@@ -33,7 +33,7 @@ def _gemm(a: Any, b: Any, c: Any = None, *, alpha: float, beta: float, transA: i
     if a.ndim == 2:
         product = op("MatMul", precise(a), precise(b), transpose_a=bool(transA), transpose_b=bool(transB))
     else:
-        left = op("Transpose", a, perm=[*range(a.ndim - 2), a.ndim - 1, a.ndim - 2]) if transA and a.ndim > 2 else a
+        left = moved(a, -1, -2) if transA and a.ndim > 2 else a
         product = precise(left) @ precise(b.T if transB else b)
     product = product if alpha == 1 else product * alpha
     return as_dtype(product if c is None or not beta else product + (c if beta == 1 else c * beta), a.dtype)
