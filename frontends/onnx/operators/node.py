@@ -9,7 +9,7 @@ from tapewire.executor.ops.notation import Operand, op
 from tapewire.executor.ops.spec import Spec
 from tapewire.executor.overhead import Footprint
 from tapewire.frontends.formula.lowering.host import Body, Host
-from tapewire.library.operands import axis_in
+from tapewire.library.operands import as_dtype, axis_in
 from tapewire.library.static import static
 from tapewire.wire.dtypes import Array, DType
 from tapewire.wire.errors import InvalidArgumentError, ResourceExhaustedError, shown
@@ -40,7 +40,7 @@ class Node(NamedTuple):
 
     def constant(self, value: Any, dtype: DType | None = None) -> Any:
         if isinstance(value, Operand):
-            return value if dtype in (None, value.dtype) else value.astype(dtype)
+            return value if dtype is None else as_dtype(value, dtype)
         return self.host.constant(np.array(value, dtype, order="C"))
 
     def filled(self, shape: Sequence[int], value: Any, dtype: DType) -> Any:
